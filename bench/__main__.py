@@ -1,0 +1,23 @@
+"""Print every ratio, or those of the named groups: `python -m bench [GROUP ...]`."""
+
+import platform
+import sys
+
+import jax
+
+from . import sweeps
+from .timing import HEADER
+
+GROUPS = {
+    "gaussian": sweeps.gaussian,
+    "hierarchy": sweeps.hierarchy,
+    "pooling": sweeps.pooling,
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - GROUPS.keys():
+        sys.exit(f"Unknown group {unknown.pop()!r}. The groups are: {', '.join(GROUPS)}.")
+    print(f"Python {platform.python_version()}, JAX {jax.__version__}, {jax.devices()[0].device_kind}\n\n{HEADER}")
+    for name in sys.argv[1:] or GROUPS:
+        for row in GROUPS[name]():
+            print(row, flush=True)

@@ -1,0 +1,48 @@
+"""Why a prediction interval is as wide as it is: the posterior predictive variance, term by term.
+
+Each name is imported when it is first used, so that `import jppv` and `jppv --help` do not load JAX.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import models as models
+    from ._decompose import decompose as decompose
+    from ._decomposition import Decomposition as Decomposition
+    from ._limits import TooLargeError as TooLargeError
+    from ._model import Model as Model
+    from ._over_grid import over_grid as over_grid
+    from ._sweep import sweep as sweep
+    from .models._function import from_function as from_function
+    from .models._gaussian import Gaussian as Gaussian
+    from .models._linear_gaussian import LinearGaussian as LinearGaussian
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Decomposition": "._decomposition",
+    "Gaussian": ".models._gaussian",
+    "LinearGaussian": ".models._linear_gaussian",
+    "Model": "._model",
+    "TooLargeError": "._limits",
+    "decompose": "._decompose",
+    "from_function": ".models._function",
+    "models": ".models",
+    "over_grid": "._over_grid",
+    "sweep": "._sweep",
+}
+__all__ = list(_HOMES)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'jppv' has no attribute {name!r}")
+        home = import_module(_HOMES[name], __name__)
+        globals()[name] = found = home if name == "models" else getattr(home, name)
+        return found
+
+
+def __dir__() -> list[str]:
+    return __all__

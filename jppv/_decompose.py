@@ -1,0 +1,102 @@
+"""The verb `decompose`."""
+
+from functools import partial
+from math import prod
+from typing import Any, NoReturn
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax import Array
+
+from jppv_kernels.pointwise import points_first, window
+
+from . import _stream
+from ._decomposition import Decomposition
+from ._evaluate import batched_inputs, evaluate, nan_unless, with_labels
+from ._labels import Labels
+from ._limits import require_memory
+from ._model import Model
+from ._precision import computing_in, eager_dtype, in_transform, traced_dtype
+
+_UNLABELLED = Labels()
+_evaluate = jax.jit(evaluate, static_argnums=2)
+
+
+@partial(jax.jit, static_argnums=2)
+def _traced(model: Model, key: Array | None, dtype: np.dtype) -> Decomposition:
+    d, valid = evaluate(model, key, dtype)
+    return nan_unless(valid, d)
+
+
+def decompose(model: Model, *, key: Array | None = None) -> Decomposition:
+    """Split a model's posterior predictive variance, in every order of its variables.
+
+    Outside a JAX transform this computes in float64, returns NumPy arrays, and raises for invalid inputs. Inside one
+    it follows the caller's dtype, and invalid inputs give NaN. Exact engines ignore `key`.
+
+    >>> import jppv
+    >>> model = jppv.models.Normal(prior_mean=0, prior_sd=1, noise_sd=2, n=4, ybar=1)
+    >>> d = jppv.decompose(model)
+    >>> print(d.total, d.term("mu"), d.residual)
+    4.5 0.5 4.0
+    """
+    require_model(model)
+    if in_transform():
+        return _traced(model, key, traced_dtype(jax.tree.leaves(model)))
+    dtype = eager_dtype()
+    if any(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(model)) and model.batch_shapes():
+        return _batch(model, key, dtype)
+    with computing_in(dtype):
+        d, valid = jax.tree.map(lambda x: np.asarray(x)[()], _evaluate(model, key, dtype))
+    if not valid.all():
+        fail(model, dtype)
+    return d
+
+
+def require_model(model: Any) -> None:
+    """Raise unless this is a model."""
+    if not isinstance(model, Model):
+        raise TypeError(f"Expected a jppv model, such as one from jppv.models; got {model!r:.80}.")
+
+
+def fail(model: Model, dtype: np.dtype, where: str = "") -> NoReturn:
+    """Raise the error for a concrete model whose result came out invalid."""
+    try:
+        with computing_in(dtype):
+            model.validate()
+            message = model.explain_failure()
+    except ValueError as error:
+        message = str(error)
+    raise ValueError(where + message) from None
+
+
+class Batch(eqx.Module):
+    """The shape and labels of a decomposition's batch, as a pytree with no leaves."""
+
+    shape: tuple[int, ...] = eqx.field(static=True)
+    labels: Labels = eqx.field(static=True)
+
+
+def checked(model: Model, key: Array | None, dtype: np.dtype, output: Any) -> tuple[Array, Any, Batch]:
+    """Whether a whole batch is valid, its decomposition or `output` of that, and its shape."""
+    d, valid = evaluate(model, key, dtype)
+    return valid.all(), d if output is None else output(d), Batch(d.total.shape, d.labels)
+
+
+def _batch(model: Model, key: Array | None, dtype: np.dtype) -> Decomposition:
+    batch = batched_inputs(model)
+    job = _stream.prepare(checked, None, model.replace({}, labels=_UNLABELLED), key, batch, dtype)
+    program = job.plan.program
+    shapes = [x.shape + window(along, batch.shape) for x, along in zip(program.outputs[1:], program.out_axes[1:])]
+    require_memory(sum(map(prod, shapes)) * dtype.itemsize, "This batch", "Use jppv.sweep with `output`.")
+    arrays = [np.empty(shape, dtype) for shape in shapes]
+
+    def write(array: np.ndarray, along: tuple[int, ...], corner: _stream.Corner, value: np.ndarray) -> None:
+        array[(..., *window(along, corner))] = value
+
+    writers = [partial(write, array, along) for array, along in zip(arrays, program.out_axes[1:])]
+    if (index := _stream.run(job, writers, lambda _: None)) is not None:
+        fail(model.replace(batch.at(index)), dtype, f"At batch index {', '.join(map(str, index))}: ")
+    leaves = (points_first(array, along, batch.shape) for array, along in zip(arrays, program.out_axes[1:]))
+    return with_labels(jax.tree.structure(program.example[1]).unflatten(leaves), model.labels)

@@ -1,0 +1,75 @@
+"""A model's decomposition as a traced computation. Every verb is built on `evaluate`."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jppv_kernels.pointwise import Axes, Shape, map_points
+
+from ._decomposition import Decomposition
+from ._labels import Labels
+from ._model import Context, Model
+from ._precision import is_float
+
+
+class Varying(NamedTuple):
+    """Inputs that vary over a grid of points: each array starts with those of the grid's axes that it varies along."""
+
+    names: tuple[str, ...]
+    arrays: tuple[Any, ...]
+    axes: tuple[Axes, ...]
+    shape: Shape
+
+    def at(self, index: tuple[int, ...]) -> dict[str, Any]:
+        """Their values at one point."""
+        return {name: x[tuple(index[a] for a in along)] for name, x, along in zip(self.names, self.arrays, self.axes)}
+
+
+def batched_inputs(model: Model) -> Varying:
+    """The inputs that have batch axes."""
+    shape, arrays, shapes = model.batch_shape(), model.arrays(), model.batch_shapes()
+    axes = tuple(
+        tuple(axis for axis, size in enumerate(own, len(shape) - len(own)) if size != 1) for own in shapes.values()
+    )
+    values = (
+        arrays[name].reshape(tuple(shape[axis] for axis in along) + arrays[name].shape[len(own) :])
+        for (name, own), along in zip(shapes.items(), axes)
+    )
+    return Varying(tuple(shapes), tuple(values), axes, shape)
+
+
+def evaluate(model: Model, key: Array | None, dtype: np.dtype) -> tuple[Decomposition, Array]:
+    """The decomposition over the model's batch, and where it is valid. Elsewhere its values mean nothing."""
+    model = model.replace(
+        {
+            name: jnp.asarray(x, dtype if is_float(x) or model.spec(name).rank is not None else None)
+            for name, x in model.arrays().items()
+        }
+    )
+    batch = batched_inputs(model)
+
+    def point(fixed: tuple[Model, Array | None], *values: Array) -> tuple[Decomposition, Array]:
+        single = fixed[0].replace(dict(zip(batch.names, values)))
+        valid = single.is_valid()
+        d, trusted = single.point(Context(fixed[1], dtype))
+        return d, valid & trusted
+
+    if not batch.shape:
+        return point((model, key))
+    d, valid = map_points(point, (model, key), batch.arrays, batch.axes, batch.shape)
+    return with_labels(d, model.labels), valid
+
+
+def with_labels(d: Decomposition, labels: Labels) -> Decomposition:
+    """The same numbers under other labels."""
+    return d if d.labels is labels else dataclasses.replace(d, labels=labels)
+
+
+def nan_unless(valid: Array, d: Decomposition) -> Decomposition:
+    """NaN wherever the inputs were invalid. A factor, unlike a selection, spoils the derivatives there too."""
+    factor = jnp.where(valid, 1, jnp.nan).astype(d.total.dtype)
+    return jax.tree.map(lambda x: x * factor.reshape(factor.shape + (1,) * (x.ndim - factor.ndim)), d)

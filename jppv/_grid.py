@@ -1,0 +1,122 @@
+"""Grids: from what a user writes to the inputs that vary."""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from ._decompose import fail
+from ._decomposition import Decomposition
+from ._domains import as_numbers
+from ._evaluate import Varying
+from ._labels import Labels
+from ._model import Model
+from ._precision import is_traced
+
+
+class Choice(NamedTuple):
+    """An axis whose values differ in kind, such as prior families, so that each needs a program of its own."""
+
+    name: str
+    values: list[Any]
+
+
+class Grid(NamedTuple):
+    """A product of axes. The axes in `choices` are looped over; `varying` describes the others."""
+
+    labels: Labels
+    shape: tuple[int, ...]
+    choices: dict[int, Choice]
+    varying: Varying
+
+    def cases(self, model: Model) -> Iterator[tuple[dict[int, int], Model]]:
+        """Each combination of choices, as positions along their axes and as a checked model."""
+        for picks in np.ndindex(*(len(choice.values) for choice in self.choices.values())):
+            case = model
+            for choice, pick in sorted(zip(self.choices.values(), picks), key=lambda pair: len(pair[0].name)):
+                case.input(choice.name)
+                case = case.replace({choice.name: choice.values[pick]})
+            if picks:
+                case.validate()
+            for name, values in zip(self.varying.names, self.varying.arrays):
+                _check_axis(case, name, values)
+            yield dict(zip(self.choices, picks)), case
+
+    def merge(self, picks: dict[int, Any], rest: Sequence[Any]) -> tuple[Any, ...]:
+        """An index into the whole grid, from one into the axes of choices and one into the others."""
+        others = iter(rest)
+        return tuple(picks[axis] if axis in picks else next(others) for axis in range(len(self.shape)))
+
+    def fail(self, case: Model, picks: dict[int, int], rest: Sequence[Any], dtype: np.dtype) -> NoReturn:
+        """Raise the error for a point whose result came out invalid."""
+        at = dict(zip(self.labels.dims, self.merge(picks, rest)))
+        where = ", ".join(f"{name} = {values[at[dims[0]]]}" for name, (dims, values) in self.labels.coords.items())
+        fail(case.replace(self.varying.at(tuple(rest))), dtype, f"At {where}: " if where else "")
+
+
+def require_alike(cases: Sequence[Decomposition]) -> None:
+    """Raise unless the decompositions of a grid's cases fit in one batch."""
+    if len({(d.variables, d.total.shape, tuple(d.measures)) for d in cases}) > 1:
+        raise ValueError("The values of a labelled axis give different variables or batch shapes. Sweep each alone.")
+
+
+def _check_axis(model: Model, name: str, values: Any) -> None:
+    current = model.input(name)
+    if inner := [leaf for leaf in model.arrays() if leaf.startswith(f"{name}.")]:
+        raise ValueError(f"`{name}` is not a number. Sweep {' or '.join(inner)}, or map labels to whole values for it.")
+    if (rank := model.spec(name).rank) is not None and values.ndim > 1 + max(rank, np.ndim(current)):
+        raise ValueError(f"The grid's axis {name!r} must be one-dimensional; got shape {values.shape}.")
+    if (domain := model.replace({name: 0.0}).domains().get(name)) is not None:
+        domain.require(name, values)
+
+
+def _coordinate(labels: Any) -> np.ndarray:
+    """Labels as a flat array, even if they are tuples or of mixed types."""
+    if len({type(label) for label in labels}) == 1 and np.ndim(labels[0]) == 0:
+        return np.array(labels)
+    return np.array(labels if all(isinstance(label, int | float) for label in labels) else list(map(str, labels)))
+
+
+def _axis(model: Model, name: str, axis: Any) -> tuple[np.ndarray | None, Any]:
+    """An axis's coordinate, and its values: one array, or a list if they differ in kind."""
+    if isinstance(axis, list | tuple) and axis and all(isinstance(value, str) for value in axis):
+        axis = dict(zip(axis, axis))
+    if isinstance(axis, Mapping):
+        values = [model.convert(name, value) for value in axis.values()]
+        if not values:
+            raise ValueError(f"The grid's axis {name!r} is empty.")
+        alike = all(isinstance(value, np.ndarray) and value.shape == values[0].shape for value in values)
+        return _coordinate(list(axis)), np.stack(values) if alike else values
+    numbers = as_numbers(
+        name, np.arange(axis.start, axis.stop, axis.step) if isinstance(axis, range) else axis, integers=True
+    )
+    if numbers.ndim == 0 or len(numbers) == 0:
+        raise ValueError(f"The grid's axis {name!r} must be a sequence of one or more values; got {axis!r:.80}.")
+    coordinate = None if is_traced(numbers) else numbers if numbers.ndim == 1 else np.arange(len(numbers))
+    return coordinate, model.convert(name, numbers)
+
+
+def read_grid(model: Model, grid: Any) -> Grid:
+    """A mapping from inputs to axes, or a DataFrame of points."""
+    pandas = sys.modules.get("pandas")
+    table = pandas is not None and isinstance(grid, pandas.DataFrame)
+    if not table and not isinstance(grid, Mapping):
+        raise TypeError(f"`grid` must map inputs to axes, or be a DataFrame of points; got {grid!r:.80}.")
+    for name in grid:
+        # A name may exist only inside the values of another axis; `Grid.cases` checks those.
+        if not any(str(name).startswith(f"{other}.") for other in grid):
+            model.input(name)
+    axes = {name: _axis(model, name, grid[name].to_numpy() if table else grid[name]) for name in grid}
+    dims = ("point",) if table else tuple(axes)
+    coords = {name: (dims if table else (name,), c) for name, (c, _) in axes.items() if c is not None}
+    if table:
+        coords = {"point": (dims, grid.index.to_numpy()), **coords}
+    shape = (len(grid),) if table else tuple(len(values) for _, values in axes.values())
+    choices = {
+        i: Choice(name, values) for i, (name, (_, values)) in enumerate(axes.items()) if isinstance(values, list)
+    }
+    arrays = {name: values for name, (_, values) in axes.items() if not isinstance(values, list)}
+    along = tuple((0 if table else axis,) for axis in range(len(arrays)))
+    rest = tuple(size for axis, size in enumerate(shape) if axis not in choices)
+    return Grid(Labels(dims, coords), shape, choices, Varying(tuple(arrays), tuple(arrays.values()), along, rest))

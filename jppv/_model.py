@@ -1,0 +1,193 @@
+"""The protocol between models and verbs."""
+
+import abc
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax import Array
+
+from . import _nested, _priors
+from ._decomposition import Decomposition
+from ._domains import Domain, as_numbers
+from ._labels import Labels, align, is_labelled
+from ._layout import Layout
+from ._names import unknown
+from ._precision import is_traced
+from ._results import Story
+
+Input = Any  # a number, a NumPy or JAX array, or an `xarray.DataArray`
+Condition = tuple[Any, str]  # whether something holds, and the error if it does not
+
+
+class Context(NamedTuple):
+    """What a verb passes down to a model: the key for sampling, if the user gave one, and the type to compute in."""
+
+    key: Array | None
+    dtype: np.dtype
+
+
+class Spec(NamedTuple):
+    """An input's values, and how many trailing axes are its own and not a batch (None for all of them)."""
+
+    domain: Domain | None
+    rank: int | None = 0
+
+
+def given(domain: Domain | None, rank: int | None = 0, *, kw_only: bool = True, **field: Any) -> Any:
+    """Declare a field of a model to be an input."""
+    return eqx.field(metadata={"input": Spec(domain, rank)}, kw_only=kw_only, **field)
+
+
+@cache
+def _specs(model: type) -> dict[str, Spec]:
+    return {field.name: field.metadata["input"] for field in dataclasses.fields(model) if "input" in field.metadata}
+
+
+class Model(eqx.Module):
+    """What every verb takes. A model declares its inputs with `given`, and decomposes a single point.
+
+    Checking, broadcasting, labels, sweeping and precision are done for it.
+    """
+
+    variables: eqx.AbstractVar[tuple[str, ...]]
+    labels: Labels = eqx.field(static=True, default=Labels(), kw_only=True, repr=False)
+
+    @abc.abstractmethod
+    def point(self, context: Context) -> tuple[Decomposition, Any]:
+        """The decomposition for traced inputs with no batch axes, and whether it can be trusted."""
+
+    def check(self) -> None:
+        """Raise for a mistake that shapes alone reveal, or that only concrete values can. Inputs may be batched."""
+
+    def conditions(self) -> Iterable[Condition]:
+        """What the inputs must satisfy jointly, written so as to work on NumPy and on traced arrays."""
+        return ()
+
+    def explain_failure(self) -> str:
+        """Why `point` may distrust its result although the inputs passed their checks."""
+        return "The result is not a number: the inputs overflow the floating-point range. Rescale them."
+
+    def result(
+        self, layout: Layout, story: Story, *values: Array, method: str = "closed form", **measures: Array
+    ) -> Decomposition:
+        """A decomposition from the mean, total and residual, then the layout's columns as scalars or vectors."""
+        mean, total, residual, *terms = values
+        parts = tuple(term.reshape(-1) for term in terms)
+        return Decomposition(self.variables, mean, total, residual, parts, layout, story, method, measures)
+
+    def __post_init__(self) -> None:
+        labelled = {name: value for name, value in self.roots().items() if is_labelled(value)}
+        for root, nested in self.roots().items():
+            if isinstance(nested, Mapping):
+                labelled |= {f"{root}.{key}": value for key, value in nested.items() if is_labelled(value)}
+        plain: dict[str, Any] = {}
+        if labelled := {name: value for name, value in labelled.items() if self.spec(name).rank is not None}:
+            plain, labels = align(labelled, {name: self.spec(name).rank or 0 for name in labelled})
+            object.__setattr__(self, "labels", labels)
+        roots = {name: self.convert(name, _nested.change(name, value, plain)) for name, value in self.roots().items()}
+        self.store(roots)
+        self.validate()
+
+    def roots(self) -> dict[str, Any]:
+        """The inputs as they were passed, nested."""
+        return {name: getattr(self, name) for name in _specs(type(self))}
+
+    def store(self, roots: dict[str, Any]) -> None:
+        """The inverse of `roots`, for a model that is still being built."""
+        for name, value in roots.items():
+            object.__setattr__(self, name, value)
+
+    def spec(self, name: str) -> Spec:
+        """The declaration of an input, by its dotted name."""
+        return _specs(type(self))[name.partition(".")[0]]
+
+    def convert(self, name: str, value: Any) -> Any:
+        """A value for this input, in the form that the model stores."""
+        if isinstance(value, Mapping):
+            return {key: self.convert(f"{name}.{key}", entry) for key, entry in value.items()}
+        optional = value is None and type(self).__dataclass_fields__[name.partition(".")[0]].default is None
+        return value if optional or _priors.is_distribution(value) else as_numbers(name, value)
+
+    def _nodes(self) -> Iterator[tuple[str, Any, Any, bool]]:
+        for name, value in self.roots().items():
+            yield from _nested.walk(name, value)
+
+    def arrays(self) -> dict[str, Any]:
+        """Every numerical input, by its dotted name."""
+        return {
+            name: value if hasattr(value, "dtype") else np.asarray(value)
+            for name, value, _, leaf in self._nodes()
+            if leaf
+        }
+
+    def input(self, name: str) -> Any:
+        """One input, or one container of inputs, by its dotted name."""
+        nodes = {name: value for name, value, _, _ in self._nodes()}
+        if name not in nodes:
+            raise unknown("input", name, nodes)
+        return nodes[name]
+
+    def domains(self) -> dict[str, Domain]:
+        """The values that each numerical input may take."""
+        found = {
+            name: _priors.domain(parent, name.rpartition(".")[2])
+            if _priors.is_distribution(parent)
+            else self.spec(name).domain
+            for name, _, parent, leaf in self._nodes()
+            if leaf
+        }
+        return {name: domain for name, domain in found.items() if domain is not None}
+
+    def replace(self, changes: Mapping[str, Any], **fields: Any) -> Self:
+        """A copy with some inputs changed, by dotted name. Nothing is converted or checked."""
+        copy = object.__new__(type(self))
+        copy.__dict__.update(self.__dict__, **fields)
+        copy.store({name: _nested.change(name, value, changes) for name, value in self.roots().items()})
+        return copy
+
+    def batch_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The leading axes of each input that has any."""
+        ranks = {name: (value.shape, self.spec(name).rank) for name, value in self.arrays().items()}
+        return {
+            name: shape[: len(shape) - rank]
+            for name, (shape, rank) in ranks.items()
+            if rank is not None and len(shape) > rank
+        }
+
+    def batch_shape(self) -> tuple[int, ...]:
+        """The shape that the inputs' leading axes broadcast to."""
+        shapes = self.batch_shapes()
+        try:
+            return np.broadcast_shapes(*shapes.values())
+        except ValueError:
+            listed = ", ".join(f"`{name}` {shape}" for name, shape in shapes.items())
+            raise ValueError(
+                f"The inputs' batch axes do not broadcast: {listed}. For their product, use a grid."
+            ) from None
+
+    def validate(self) -> None:
+        """Raise a `ValueError` that names the cause, if any concrete input is invalid."""
+        arrays = self.arrays()
+        for name, domain in self.domains().items():
+            domain.require(name, arrays[name])
+        self.batch_shape()
+        self.check()
+        for holds, message in self.conditions():
+            if not is_traced(holds) and not np.all(holds):
+                raise ValueError(message)
+
+    def is_valid(self) -> Any:
+        """The traced counterpart of `validate`, for one point."""
+        self.check()
+        arrays, valid = self.arrays(), jax.numpy.array(True)
+        for holds in (
+            *(d.holds(arrays[name]) for name, d in self.domains().items()),
+            *(c[0] for c in self.conditions()),
+        ):
+            valid &= jax.numpy.all(holds)
+        return valid

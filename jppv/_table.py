@@ -1,0 +1,105 @@
+"""The printed form of a `Decomposition`."""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from ._decomposition import Decomposition
+
+_EVERY_ORDER = 4  # up to this many variables, every order is printed
+
+
+def number(value: float) -> str:
+    """Four significant figures, and a bare 0 for an exact zero."""
+    return "0" if value == 0 else f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:#.4g}"
+
+
+def percent(share: float) -> str:
+    """A share, which shows as 0 only if it is 0."""
+    if np.isnan(share):
+        return "-"
+    return "0" if share == 0 else "<0.01%" if share < 1e-4 else f"{share:.2%}" if share < 0.01 else f"{share:.1%}"
+
+
+def columns(rows: Sequence[Sequence[str]], text: int) -> list[str]:
+    """Rows as aligned lines: the first `text` columns to the left, and the rest to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    aligned = ((c.ljust(w) if i < text else c.rjust(w) for i, (c, w) in enumerate(zip(row, widths))) for row in rows)
+    return ["  " + "  ".join(row).rstrip() for row in aligned]
+
+
+def describe(d: Decomposition) -> str:
+    """The model's own order in plain words, then how much the order matters."""
+    if d.total.size == 0:
+        return f"An empty batch of decompositions, shaped {d.total.shape}."
+    with np.errstate(invalid="ignore", divide="ignore"):
+        sections = _batch(d) if d.total.ndim else [_headline(d), _own_order(d), _other_orders(d)]
+    return "\n\n".join("\n".join(lines) for lines in (*sections, _method(d)) if lines)
+
+
+def _own_terms(d: Decomposition) -> list[tuple[str, str, np.ndarray]]:
+    order, terms = d.story.order, d.expansion().terms
+    given = [", ".join(order[:i]) if i <= 3 else f"{order[0]}, ..., {order[i - 1]}" for i in range(len(order))]
+    symbols = [f"T({name} | {known})" if known else f"T({name})" for name, known in zip(order, given)]
+    return [*zip(d.story.phrases, symbols, np.moveaxis(terms, -1, 0)), (d.story.residual, "residual", d.residual)]
+
+
+def _lead(d: Decomposition) -> str:
+    return "Where the variance comes from" + (", taking the variables in turn:" if len(d.variables) > 1 else ":")
+
+
+def _headline(d: Decomposition) -> list[str]:
+    lower, upper = d.interval(0.95)
+    return [
+        f"Predictive mean {number(d.mean)}, variance {number(d.total)} (sd {number(np.sqrt(d.total))}).",
+        f"95% prediction interval, by normal theory: {number(lower)} to {number(upper)}.",
+    ]
+
+
+def _own_order(d: Decomposition) -> list[str]:
+    rows = [(phrase, symbol, number(value), percent(value / d.total)) for phrase, symbol, value in _own_terms(d)]
+    return [_lead(d), *columns([("source", "term", "variance", "share"), *rows], 2)]
+
+
+def _other_orders(d: Decomposition) -> list[str]:
+    names = d.story.order
+    if len(names) == 1:
+        return []
+    if len(names) <= _EVERY_ORDER:
+        every = d.orderings()
+        rows = [
+            (", ".join(order), *(number(terms[order.index(name)]) for name in names))
+            for order, terms in zip(every.order, every.terms)
+            if order != names
+        ]
+        lead = "Each term is the variance that learning a variable removes, once those before it are known."
+        return [lead, "In the other orders the same total splits as:", *columns([("order", *names), *rows], 1)]
+    effects, (least, greatest) = d.shapley(), d.term_range()
+    rows = [
+        (d.variables[i], number(effects[i]), percent(effects[i] / d.total), number(least[i]), number(greatest[i]))
+        for i in np.argsort(-effects, kind="stable")
+    ]
+    lead = "A variable's term depends on which others come first. Over all orders (the mean is its Shapley effect):"
+    return [lead, *columns([("variable", "mean", "share", "least", "greatest"), *rows], 1)]
+
+
+def _batch(d: Decomposition) -> list[list[str]]:
+    shape = d.total.shape
+    over = ", ".join(f"{dim} ({size})" for dim, size in zip(d.dims, shape))
+    headline = [
+        f"{prod(shape):,} decompositions over {over}.",
+        f"Predictive mean {number(d.mean.min())} to {number(d.mean.max())}, "
+        f"variance {number(d.total.min())} to {number(d.total.max())}.",
+    ]
+    rows = [("source", "term", "least share", "median", "greatest")]
+    for phrase, symbol, values in _own_terms(d):
+        shares = (values / d.total)[np.isfinite(d.total) & (d.total > 0)]
+        rows.append((phrase, symbol, *map(percent, np.quantile(shares, [0, 0.5, 1]) if shares.size else [np.nan] * 3)))  # type: ignore[arg-type]
+    return [headline, [_lead(d), *columns(rows, 2)]]
+
+
+def _method(d: Decomposition) -> list[str]:
+    error = d.measures.get("error")
+    bound = "" if error is None else f"; estimated error at most {error.max():.0e} of the explained variance"
+    return [f"Method: {d.method}{bound}."]

@@ -1,0 +1,53 @@
+"""A chance of success with a beta prior."""
+
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+
+from jppv_kernels.beta_binomial import beta_binomial
+
+from .._decomposition import Decomposition
+from .._domains import FRACTION, NON_NEGATIVE, POSITIVE
+from .._layout import Dense
+from .._model import Context, Input, Model, given
+from .._precision import is_traced
+from .._results import Story
+from ._summaries import like, observations
+
+_STORY = Story.of(("p", "not knowing the chance of success"), residual="binomial noise in the new trials")
+
+
+class BetaBinomial(Model):
+    """Y ~ Binomial(trials, p) with p ~ Beta(alpha, beta), after n trials of which the fraction ybar succeeded.
+
+    T(p) = trials^2 Var p, and the residual is trials E[p (1 - p)].
+
+    >>> import jppv
+    >>> print(jppv.decompose(BetaBinomial.from_data([1], alpha=1, beta=2, trials=10)).term("p"))
+    5.0
+    """
+
+    variables: ClassVar[tuple[str, ...]] = ("p",)
+    alpha: Input = given(POSITIVE)
+    beta: Input = given(POSITIVE)
+    n: Input = given(NON_NEGATIVE)
+    ybar: Input = given(FRACTION)
+    trials: Input = given(NON_NEGATIVE, default=1)
+
+    @classmethod
+    def from_data(cls, y: Input, size: Input = 1, **inputs: Any) -> Self:
+        """The model for counts of successes along the last axis of `y`, each out of `size` trials."""
+        successes, size = observations("y", y, NON_NEGATIVE), observations("size", size, NON_NEGATIVE)
+        xp = jnp if is_traced(successes) or is_traced(size) else np
+        successes, size = xp.broadcast_arrays(successes, size)
+        if xp is np and (successes > size).any():
+            raise ValueError("`y` holds more successes than `size` has trials. Pass the trials behind each as `size`.")
+        n = size.sum(axis=-1)
+        ybar = xp.where(successes > size, xp.nan, successes).sum(axis=-1) / xp.where(n == 0, 1, n)
+        return cls(n=like(y, n), ybar=like(y, ybar), **inputs)
+
+    def point(self, context: Context) -> tuple[Decomposition, Any]:
+        return self.result(
+            Dense(1), _STORY, *beta_binomial(self.alpha, self.beta, self.n, self.ybar, self.trials)
+        ), True

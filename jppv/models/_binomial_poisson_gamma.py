@@ -1,0 +1,50 @@
+"""Poisson events, of which only some are seen."""
+
+from typing import Any, ClassVar, Self
+
+from jppv_kernels.poisson_gamma import thinned_poisson
+
+from .._decomposition import Decomposition
+from .._domains import FRACTION, NON_NEGATIVE, POSITIVE
+from .._layout import ZERO, Listed
+from .._model import Context, Input, Model, given
+from .._results import Story
+from ._summaries import summarise
+
+_STORY = Story.of(
+    ("rate", "not knowing the rate of events"),
+    ("count", "Poisson noise in the number of events"),
+    residual="binomial noise in which events are seen",
+)
+_LAYOUT = Listed(2, (0, ZERO, 1, 2))  # the count fixes the predictive mean
+
+
+class BinomialPoissonGamma(Model):
+    """Y ~ Binomial(count, p), count ~ Poisson(rate), rate ~ Gamma(prior_shape, prior_rate).
+
+    The n observations of Y have mean ybar, and each has a count of its own. With m the predictive mean,
+    T(rate) = m p / (prior_rate + p n), T(count | rate) = m p, and the residual is m (1 - p).
+
+    >>> import jppv
+    >>> model = BinomialPoissonGamma.from_data([1, 2], p=0.5, prior_shape=1, prior_rate=1)
+    >>> print(jppv.decompose(model).expansion().terms)
+    [0.25 0.5 ]
+    """
+
+    variables: ClassVar[tuple[str, ...]] = ("rate", "count")
+    p: Input = given(FRACTION)
+    prior_shape: Input = given(POSITIVE)
+    prior_rate: Input = given(POSITIVE)
+    n: Input = given(NON_NEGATIVE)
+    ybar: Input = given(NON_NEGATIVE)
+
+    @classmethod
+    def from_data(cls, y: Input, **inputs: Any) -> Self:
+        """The model for the counts seen along the last axis of `y`."""
+        data = summarise("y", y, NON_NEGATIVE)
+        return cls(n=data.n, ybar=data.mean, **inputs)
+
+    def point(self, context: Context) -> tuple[Decomposition, Any]:
+        mean, rate = thinned_poisson(self.prior_shape, self.prior_rate, self.n, self.ybar, self.p)
+        count = self.p * mean
+        return self.result(_LAYOUT, _STORY, mean, mean + rate, (1 - self.p) * mean, rate, rate + count, count), True

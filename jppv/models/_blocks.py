@@ -1,0 +1,69 @@
+"""What the Gaussian models share: variables as blocks of a covariance, and the checks on that covariance."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from .._limits import require_listable, require_memory
+from .._precision import is_float, is_traced
+
+Sizes = Sequence[int] | Mapping[str, int] | int | None
+
+
+def block_sizes(variables: tuple[str, ...], sizes: Sizes) -> tuple[int, ...]:
+    """The length of each variable."""
+    require_listable(len(variables), "Group related variables into vectors with `sizes`.")
+    if isinstance(sizes, Mapping):
+        listed: Any = [sizes.get(name, 1) for name in variables] if set(sizes) <= set(variables) else ()
+    else:
+        listed = [1] * len(variables) if sizes is None else np.atleast_1d(sizes)
+    if len(listed) != len(variables) or not all(isinstance(size, Integral) and size > 0 for size in listed):
+        raise ValueError(f"`sizes` must give a positive whole number for each of {variables}; got {sizes!r}.")
+    return tuple(map(int, listed))
+
+
+def require_room(sizes: tuple[int, ...]) -> None:
+    """Raise if the block kernel's projections cannot fit."""
+    subsets = (2**j * sum(sizes[j:]) for j in range(len(sizes)))
+    size = 8 * sum(sizes) * (3 * max(subsets) + 3 * 2 ** len(sizes))
+    require_memory(
+        size, f"Projecting on every subset of {len(sizes)} vectors", "Merge some, or list the longest first."
+    )
+
+
+def slack(matrix: Any) -> float:
+    """How far a correlation matrix may stray from symmetric and semi-definite: half the digits that it came with."""
+    dtype = matrix.dtype if hasattr(matrix, "dtype") and is_float(matrix) else np.float64
+    return float(jnp.finfo(dtype).eps) ** 0.5
+
+
+def check_square(name: str, matrix: Any, size: int, why: str) -> None:
+    """Raise unless the last two axes have this size."""
+    if matrix.shape[-2:] != (size, size):
+        raise ValueError(f"`{name}` must end in two axes of length {size} ({why}); got shape {matrix.shape}.")
+
+
+def check_covariance(matrix: Any, allowed: float) -> None:
+    """Raise, saying what is wrong, unless a concrete matrix is a covariance. See `is_covariance`."""
+    if is_traced(matrix):
+        return
+    matrix = np.asarray(matrix, np.float64)
+    variances = np.diagonal(matrix, axis1=-2, axis2=-1)
+    if (variances < 0).any():
+        raise ValueError(
+            f"`covariance` is not positive semi-definite: its diagonal holds the variance {variances.min()}."
+        )
+    scale = 1 / np.sqrt(np.maximum(variances, 1e-150))
+    correlation = matrix * scale[..., None] * scale[..., None, :]
+    if (abs(correlation - correlation.mT) > allowed).any():
+        raise ValueError("`covariance` is not symmetric. Pass the whole matrix, and not a triangle or a factor of it.")
+    try:
+        np.linalg.cholesky(correlation + allowed * np.eye(matrix.shape[-1]))
+    except np.linalg.LinAlgError:
+        raise ValueError(
+            "`covariance` is not positive semi-definite: as correlations, its least eigenvalue is "
+            f"{np.linalg.eigvalsh(correlation).min():.3g}. Check the entries, or pass them unrounded."
+        ) from None

@@ -1,0 +1,82 @@
+"""Linear predictions from one Gaussian posterior over weights."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+
+from jppv_kernels.gaussian_block import bases, block_terms, whitener
+from jppv_kernels.semidefinite import is_covariance
+from jppv_kernels.whiten import matmul
+
+from .._decomposition import Decomposition
+from .._domains import NON_NEGATIVE, REAL
+from .._layout import Dense
+from .._model import Context, Input, Model, given
+from .._names import distinct_names
+from .._results import Story
+from ._blocks import block_sizes, check_covariance, check_square, require_room, slack
+
+
+class LinearGaussian(Model):
+    """Y = features . weights + N(0, noise_sd^2), for weights with posterior mean `mean` and covariance `covariance`.
+
+    The variables are consecutive blocks of the weights, with lengths `sizes`. In place of the covariance, `scale_tril`
+    may give a factor L of it, with covariance L L'. Each row of `features` is one prediction, and the posterior is
+    factorised once for all of them.
+
+    >>> import jppv
+    >>> model = LinearGaussian(
+    ...     features=[[1, 0], [1, 2]], covariance=[[1, 0], [0, 4]], noise_sd=1, variables=("intercept", "slope")
+    ... )
+    >>> print(jppv.decompose(model).term("slope"))
+    [ 0. 16.]
+    """
+
+    features: Input = given(REAL, 1, kw_only=False)
+    covariance: Input | None = given(REAL, 2, kw_only=False, default=None)
+    noise_sd: Input = given(NON_NEGATIVE, kw_only=False, default=0)
+    variables: tuple[str, ...] = eqx.field(static=True, default=())
+    sizes: Any = eqx.field(static=True, default=None)
+    mean: Input = given(REAL, 1, kw_only=False, default=0)
+    scale_tril: Input | None = given(REAL, 2, default=None)
+    slack: float = eqx.field(static=True, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.variables = distinct_names("variables", self.variables)
+        self.sizes, self.slack = block_sizes(self.variables, self.sizes), slack(self.covariance)
+        super().__post_init__()
+
+    def check(self) -> None:
+        if (self.covariance is None) == (self.scale_tril is None):
+            raise ValueError("Give exactly one of `covariance` and `scale_tril`.")
+        length = sum(self.sizes)
+        if self.features.shape[-1:] != (length,):
+            raise ValueError(
+                f"`features` has shape {self.features.shape}, but `sizes` adds up to {length} weights. "
+                "Give the length of each variable in `sizes`."
+            )
+        if self.mean.shape[-1:] not in ((), (length,)):
+            raise ValueError(f"`mean` is that of the {length} weights; got shape {self.mean.shape}.")
+        if self.covariance is None:
+            check_square("scale_tril", self.scale_tril, length, "one for each weight")
+        else:
+            check_square("covariance", self.covariance, length, "one for each weight")
+            check_covariance(self.covariance, self.slack)
+        require_room(self.sizes)
+
+    def point(self, context: Context) -> tuple[Decomposition, Any]:
+        factor: Any = self.scale_tril
+        valid: Any = True
+        if self.covariance is not None:
+            covariance = (self.covariance + self.covariance.T) / 2
+            factor = matmul(covariance, whitener(covariance).T)
+            valid = is_covariance(self.covariance, max(self.slack, slack(covariance)))
+        loading, residual = matmul(self.features, factor), self.noise_sd**2
+        mean = matmul(self.features, jnp.broadcast_to(self.mean, self.features.shape))
+        terms = block_terms(bases(factor, self.sizes), loading)
+        story = Story.plain(self.variables)
+        total = jnp.sum(loading**2) + residual
+        return self.result(
+            Dense(len(self.sizes)), story, mean, total, residual, *terms, method="Gaussian algebra"
+        ), valid

@@ -1,0 +1,42 @@
+"""A normal mean with known noise."""
+
+from typing import Any, ClassVar, Self
+
+from jppv_kernels.normal_hierarchy import normal_hierarchy
+
+from .._decomposition import Decomposition
+from .._domains import NON_NEGATIVE, POSITIVE, REAL, SPREAD
+from .._layout import Dense
+from .._model import Context, Input, Model, given
+from .._results import Story
+from ._summaries import summarise
+
+_STORY = Story.of(("mu", "not knowing the mean"), residual="noise in a new observation")
+
+
+class Normal(Model):
+    """Y ~ N(mu, noise_sd^2) with mu ~ N(prior_mean, prior_sd^2), after n observations with mean ybar.
+
+    T(mu) = 1 / (n / noise_sd^2 + 1 / prior_sd^2), and the residual is noise_sd^2.
+
+    >>> import jppv
+    >>> print(jppv.decompose(Normal.from_data([0.5, 1.5, 1.0], prior_mean=0, prior_sd=1, noise_sd=1)).term("mu"))
+    0.25
+    """
+
+    variables: ClassVar[tuple[str, ...]] = ("mu",)
+    prior_mean: Input = given(REAL)
+    prior_sd: Input = given(SPREAD)
+    noise_sd: Input = given(POSITIVE)
+    n: Input = given(NON_NEGATIVE)
+    ybar: Input = given(REAL)
+
+    @classmethod
+    def from_data(cls, y: Input, **inputs: Any) -> Self:
+        """The model for the observations along the last axis of `y`."""
+        data = summarise("y", y)
+        return cls(n=data.n, ybar=data.mean, **inputs)
+
+    def point(self, context: Context) -> tuple[Decomposition, Any]:
+        *whole, terms = normal_hierarchy([self.prior_sd], self.prior_mean, self.noise_sd, self.n, self.ybar)
+        return self.result(Dense(1), _STORY, *whole, *terms), True

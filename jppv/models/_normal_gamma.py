@@ -1,0 +1,52 @@
+"""A normal mean and precision with their conjugate prior."""
+
+from typing import Any, ClassVar, Self
+
+from jppv_kernels.normal_gamma import normal_gamma
+
+from .._decomposition import Decomposition
+from .._domains import NON_NEGATIVE, POSITIVE, REAL
+from .._layout import ZERO, Listed
+from .._model import Context, Input, Model, given
+from .._results import Story
+from ._summaries import summarise
+
+_STORY = Story.of(
+    ("precision", "not knowing the noise's precision (it does not move the mean)"),
+    ("mu", "not knowing the mean"),
+    residual="noise in a new observation",
+)
+_LAYOUT = Listed(2, (0, 0, ZERO, ZERO))  # the posterior mean of mu is free of the precision
+
+
+class NormalGamma(Model):
+    """Y ~ N(mu, 1 / precision) under the conjugate prior, after n observations with mean ybar and variance yvar.
+
+    precision ~ Gamma(prior_shape, prior_rate) and mu ~ N(prior_mean, 1 / (prior_count precision)); yvar divides by n.
+    The residual is E[1 / precision], and T(mu) is that over prior_count + n. Both are infinite unless
+    prior_shape + n / 2 > 1.
+
+    >>> import jppv
+    >>> model = NormalGamma.from_data([-1, 1], prior_mean=0, prior_count=2, prior_shape=1, prior_rate=1)
+    >>> print(jppv.decompose(model).expansion().terms)
+    [0.  0.5]
+    """
+
+    variables: ClassVar[tuple[str, ...]] = ("mu", "precision")
+    prior_mean: Input = given(REAL)
+    prior_count: Input = given(POSITIVE)
+    prior_shape: Input = given(POSITIVE)
+    prior_rate: Input = given(POSITIVE)
+    n: Input = given(NON_NEGATIVE)
+    ybar: Input = given(REAL)
+    yvar: Input = given(NON_NEGATIVE)
+
+    @classmethod
+    def from_data(cls, y: Input, **inputs: Any) -> Self:
+        """The model for the observations along the last axis of `y`."""
+        data = summarise("y", y)
+        return cls(n=data.n, ybar=data.mean, yvar=data.variance, **inputs)
+
+    def point(self, context: Context) -> tuple[Decomposition, Any]:
+        prior = (self.prior_mean, self.prior_count, self.prior_shape, self.prior_rate)
+        return self.result(_LAYOUT, _STORY, *normal_gamma(*prior, self.n, self.ybar, self.yvar)), True

@@ -1,0 +1,74 @@
+"""Normal means, each about the next."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import pairwise
+from typing import Any, Self
+
+import equinox as eqx
+import numpy as np
+
+from jppv_kernels.normal_hierarchy import normal_hierarchy
+
+from .._decomposition import Decomposition
+from .._domains import NON_NEGATIVE, POSITIVE, REAL, SPREAD
+from .._layout import Chain
+from .._model import Condition, Context, Input, Model, given
+from .._names import distinct_names, unknown
+from .._results import Story
+from ._summaries import summarise
+
+
+class NormalHierarchy(Model):
+    """A chain of normal means above normal data, of any depth, after n observations with mean ybar.
+
+    `levels` runs from the data upward: Y ~ N(levels[0], noise_sd^2), each level is normal about the next with the
+    spread that `level_sd` maps it to, and the top one is normal about `prior_mean`. The top spread may be inf.
+
+    >>> import jppv
+    >>> model = NormalHierarchy(
+    ...     levels=("mu", "nu"), level_sd={"mu": 1, "nu": 2}, prior_mean=0, noise_sd=1, n=0, ybar=0
+    ... )
+    >>> print(jppv.decompose(model).expansion(("nu", "mu")).terms)
+    [4. 1.]
+    """
+
+    levels: tuple[str, ...] = eqx.field(static=True, kw_only=True, converter=partial(distinct_names, "levels"))
+    level_sd: Mapping[str, Input] = given(SPREAD)
+    prior_mean: Input = given(REAL)
+    noise_sd: Input = given(POSITIVE)
+    n: Input = given(NON_NEGATIVE)
+    ybar: Input = given(REAL)
+
+    @property
+    def variables(self) -> tuple[str, ...]:  # type: ignore[override]
+        """The levels, from the data upward."""
+        return distinct_names("levels", self.levels)
+
+    @classmethod
+    def from_data(cls, y: Input, **inputs: Any) -> Self:
+        """The model for the observations along the last axis of `y`."""
+        data = summarise("y", y)
+        return cls(n=data.n, ybar=data.mean, **inputs)
+
+    def check(self) -> None:
+        if not isinstance(self.level_sd, Mapping):
+            raise ValueError(f"`level_sd` must map each of the levels {self.variables} to its spread.")
+        for name in self.level_sd.keys() - set(self.variables):
+            raise unknown("level in `level_sd`:", name, self.variables)
+        for name in set(self.variables) - self.level_sd.keys():
+            raise ValueError(f"`level_sd` has no spread for the level {name!r}. Add one.")
+
+    def conditions(self) -> Iterator[Condition]:
+        for name in self.variables[:-1]:
+            yield self.level_sd[name] < np.inf, f"`level_sd.{name}` must be finite. Only the top level may be flat."
+
+    def point(self, context: Context) -> tuple[Decomposition, Any]:
+        levels = self.variables
+        spreads = [self.level_sd[name] for name in levels]
+        *whole, terms = normal_hierarchy(spreads, self.prior_mean, self.noise_sd, self.n, self.ybar)
+        steps = [
+            (name, f"{name}'s spread about {above}, as far as the data leave it") for name, above in pairwise(levels)
+        ]
+        story = Story.of((levels[-1], f"not knowing {levels[-1]}"), *steps[::-1], residual="noise in a new observation")
+        return self.result(Chain(len(levels)), story, *whole, *terms), True

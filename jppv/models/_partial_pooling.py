@@ -1,0 +1,119 @@
+"""The normal hierarchical model for groups with known standard errors."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jppv_kernels.partial_pooling import partial_pooling
+
+from .. import _priors
+from .._decomposition import Decomposition
+from .._domains import NON_NEGATIVE, POSITIVE, POSITIVE_SPREAD, REAL
+from .._layout import ZERO, Listed
+from .._model import Condition, Context, Input, Model, given
+from .._results import Story
+
+_SHARED = (("mu", "not knowing the population's mean"), ("tau", "not knowing how much groups differ"))
+_NOISE = "sampling error of the new measurement"
+_CURRENT = Story.of(*_SHARED, ("theta", "this group's own effect, as far as its data leave it"), residual=_NOISE)
+_NEW = Story.of(*_SHARED, ("theta", "the spread between groups"), residual=_NOISE)
+# theta fixes the predictive mean, and so does mu for a new group as far as tau is concerned.
+_CURRENT_LAYOUT = Listed(3, (0, 1, ZERO, ZERO, 2, 7, ZERO, ZERO, 3, 4, 5, 6))
+_NEW_LAYOUT = Listed(3, (0, 1, ZERO, ZERO, 2, ZERO, ZERO, ZERO, 3, 4, 5, 6))
+
+
+def _log_prob(prior: Any, tau: Array) -> Array:
+    # The kernel stays inside the support, up to rounding, so NumPyro's own checks could only do harm.
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        return prior.log_prob(tau)
+
+
+class PartialPooling(Model):
+    """y_j ~ N(theta_j, se_j^2 / n), theta_j ~ N(mu, tau^2), mu ~ N(prior_mean, prior_sd^2), tau ~ `tau_prior`.
+
+    Y ~ N(theta, se_new^2) is a new measurement of the group with index `group`, or of a new group if that is None.
+    `prior_sd` may be inf, for a flat prior. `tau_prior` is any NumPyro distribution on positive numbers, and its
+    parameters are inputs: "tau_prior.scale". The integrals are taken by adaptive quadrature, to 1e-6 of the explained
+    variance; `diagnostics["error"]` is the estimate.
+
+    >>> import jppv
+    >>> from numpyro.distributions import HalfCauchy
+    >>> schools = PartialPooling(
+    ...     y=[28, 8, -3, 7, -1, 1, 18, 12], se=[15, 10, 16, 11, 9, 11, 10, 18],
+    ...     prior_mean=0, prior_sd=5, tau_prior=HalfCauchy(5),
+    ... )
+    >>> print(jppv.decompose(schools).expansion().terms.round(2))
+    [11.01  0.   23.31]
+    """
+
+    variables: ClassVar[tuple[str, ...]] = ("mu", "tau", "theta")
+    y: Input = given(REAL, 1)
+    se: Input = given(POSITIVE, 1)
+    prior_mean: Input = given(REAL)
+    prior_sd: Input = given(POSITIVE_SPREAD)
+    tau_prior: Any = given(POSITIVE)
+    group: Input | None = given(NON_NEGATIVE, default=None)
+    se_new: Input = given(NON_NEGATIVE, default=0)
+    n: Input = given(NON_NEGATIVE, default=1)
+
+    def check(self) -> None:
+        prior = self.tau_prior
+        if not _priors.is_distribution(prior) or prior.event_shape or prior.support.is_discrete:
+            raise ValueError(
+                "`tau_prior` must be a continuous NumPyro distribution for one number, such as "
+                f"numpyro.distributions.HalfCauchy(5.0); got {prior!r:.80}."
+            )
+        if prior.batch_shape and not _priors.parameters(prior):
+            raise ValueError(f"`tau_prior` cannot be a batch of {type(prior).__name__}. Use a labelled axis of a grid.")
+        if self.y.shape[-1:] in ((), (0,)):
+            raise ValueError(f"`y` must have one or more groups along its last axis; got shape {self.y.shape}.")
+        if self.se.shape[-1:] not in ((), (1,), self.y.shape[-1:]):
+            raise ValueError(f"`y` has {self.y.shape[-1]} groups but `se` has {self.se.shape[-1]}. Give one for each.")
+
+    def conditions(self) -> Iterator[Condition]:
+        low, high = _priors.support(self.tau_prior)
+        yield low >= 0, "`tau_prior` must have no mass below zero. Use a half-, folded or truncated distribution."
+        yield high is None or high > low, "`tau_prior`'s upper bound must be above its lower bound."
+        yield (self.n > 0) | (self.prior_sd < np.inf), "With `n` = 0 and `prior_sd` = inf the posterior is improper."
+        if self.group is not None:
+            groups = self.y.shape[-1]
+            whole = (self.group % 1 == 0) & (self.group < groups)
+            yield whole, f"`group` must be an index from 0 to {groups - 1}, or None for a new group."
+
+    def explain_failure(self) -> str:
+        return (
+            "The quadrature over tau did not converge. The posterior may be improper (a flat `tau_prior` with too few "
+            "groups), or `tau_prior` has jumps or spikes. Use a proper, smooth `tau_prior`."
+        )
+
+    def point(self, context: Context) -> tuple[Decomposition, Any]:
+        new = self.group is None
+        found = partial_pooling(
+            self.y,
+            jnp.broadcast_to(self.se, self.y.shape),
+            self.n,
+            self.prior_mean,
+            self.prior_sd,
+            jax.tree_util.Partial(_log_prob, self.tau_prior),
+            jax.tree.map(lambda bound: jnp.asarray(bound, self.y.dtype), _priors.support(self.tau_prior)),
+            None if self.group is None else self.group.astype(jnp.int32),
+        )
+        both = found.theta_given_both
+        given_mu, given_tau = both + found.tau_given_mu, both + found.mu_given_tau
+        theta, residual = given_tau + found.tau, self.se_new**2
+        terms = [found.mu, found.mu_given_tau, found.tau, theta, given_mu, given_tau, both]
+        d = self.result(
+            _NEW_LAYOUT if new else _CURRENT_LAYOUT,
+            _NEW if new else _CURRENT,
+            found.mean,
+            theta + residual,
+            residual,
+            jnp.stack(terms if new else [*terms, found.tau_given_mu]),
+            method="adaptive quadrature",
+            error=found.error,
+        )
+        return d, found.converged

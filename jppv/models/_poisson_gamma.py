@@ -1,0 +1,43 @@
+"""A Poisson rate with a gamma prior."""
+
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+
+from jppv_kernels.poisson_gamma import thinned_poisson
+
+from .._decomposition import Decomposition
+from .._domains import NON_NEGATIVE, POSITIVE
+from .._layout import Dense
+from .._model import Context, Input, Model, given
+from .._results import Story
+from ._summaries import summarise
+
+_STORY = Story.of(("rate", "not knowing the rate"), residual="Poisson noise in a new count")
+
+
+class PoissonGamma(Model):
+    """Y ~ Poisson(rate) with rate ~ Gamma(prior_shape, prior_rate), after n counts with mean ybar.
+
+    With a = prior_shape + n ybar and b = prior_rate + n, T(rate) = a / b^2 and the residual is a / b.
+
+    >>> import jppv
+    >>> print(jppv.decompose(PoissonGamma.from_data([2, 4, 1], prior_shape=1, prior_rate=1)).term("rate"))
+    0.5
+    """
+
+    variables: ClassVar[tuple[str, ...]] = ("rate",)
+    prior_shape: Input = given(POSITIVE)
+    prior_rate: Input = given(POSITIVE)
+    n: Input = given(NON_NEGATIVE)
+    ybar: Input = given(NON_NEGATIVE)
+
+    @classmethod
+    def from_data(cls, y: Input, **inputs: Any) -> Self:
+        """The model for the counts along the last axis of `y`."""
+        data = summarise("y", y, NON_NEGATIVE)
+        return cls(n=data.n, ybar=data.mean, **inputs)
+
+    def point(self, context: Context) -> tuple[Decomposition, Any]:
+        mean, term = thinned_poisson(self.prior_shape, self.prior_rate, self.n, self.ybar, jnp.ones_like(self.n))
+        return self.result(Dense(1), _STORY, mean, mean + term, mean, term), True

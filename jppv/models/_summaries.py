@@ -1,0 +1,42 @@
+"""Observations reduced to the summaries that models take. The observations lie along the last axis."""
+
+from typing import Any, NamedTuple
+
+from .._domains import REAL, Domain, as_numbers
+from .._labels import is_labelled
+from .._precision import is_traced
+
+
+class Summary(NamedTuple):
+    """The count, mean and variance (divided by the count). With no observations, all are zero."""
+
+    n: int
+    mean: Any
+    variance: Any
+
+
+def observations(name: str, values: Any, domain: Domain) -> Any:
+    """Checked observations, in float64 unless they are traced."""
+    array = as_numbers(name, values)
+    domain.require(name, array)
+    array = array.reshape(array.shape or (1,))
+    if is_traced(array):
+        # A mean can look valid although an observation is not.
+        return array.__array_namespace__().where(domain.holds(array), array, float("nan"))
+    return array.astype("float64")
+
+
+def like(values: Any, summary: Any) -> Any:
+    """A summary with the labels of the observations that it came from."""
+    if not is_labelled(values) or values.ndim < 2:
+        return summary
+    return values.sum(values.dims[-1]).copy(data=summary)
+
+
+def summarise(name: str, values: Any, domain: Domain = REAL) -> Summary:
+    """The summaries of some observations."""
+    array = observations(name, values, domain)
+    n = array.shape[-1]
+    mean = array.sum(axis=-1) / max(n, 1)
+    variance = ((array - mean[..., None]) ** 2).sum(axis=-1) / max(n, 1)
+    return Summary(n, like(values, mean), like(values, variance))

@@ -1,0 +1,46 @@
+"""Every term of a Gaussian whose variables are vectors.
+
+Write the variables as `factor @ z` and the prediction as `loading @ z`, for independent standard normals z. Then
+m_S is the projection of `loading` on the rows of S, and T(i | S) is the squared distance between two projections.
+Each variable in turn doubles the subsets, by a block step of Gram-Schmidt. The bases do not involve `loading`, so
+any number of predictions share them.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from .whiten import matmul, negligible, whiten
+
+
+def whitener(covariance: Float[Array, "d d"]) -> Float[Array, "d d"]:
+    """W, for which z = W V. Then `factor` is C W', and Y's `loading` is W Cov(V, Y)."""
+    return whiten(covariance, jnp.diagonal(covariance), negligible(covariance.dtype, len(covariance)))
+
+
+def bases(factor: Float[Array, "d r"], sizes: Sequence[int]) -> list[Array]:
+    """For variable j, orthonormal rows for what it adds to each subset of the earlier ones: (2^j, size, r)."""
+    variances, floor = jnp.sum(factor**2, axis=1), negligible(factor.dtype, len(factor))
+    rest, found = factor[None], []
+    for size, end in zip(sizes, accumulate(sizes)):
+        block, rest = rest[:, :size], rest[:, size:]
+        whiten_each = jax.vmap(whiten, (0, None, None))
+        basis = matmul(whiten_each(matmul(block, block.mT), variances[end - size : end], floor), block)
+        found.append(basis)
+        rest = jnp.concatenate([rest, rest - matmul(matmul(rest, basis.mT), basis)])
+    return found
+
+
+def block_terms(found: Sequence[Array], loading: Float[Array, "r"]) -> tuple[Array, ...]:
+    """For each variable, its terms given every subset of the others."""
+    left = loading[None]  # what each subset leaves unexplained
+    for basis in found:
+        gained = matmul(basis, left[..., None])[..., 0]
+        left = jnp.concatenate([left, left - matmul(gained[:, None], basis)[:, 0]])
+    pairs = (left.reshape(-1, 2, 2**i, len(loading)) for i in range(len(found) - 1))
+    terms = [jnp.sum((pair[:, 0] - pair[:, 1]) ** 2, axis=-1).reshape(-1) for pair in pairs]
+    return (*terms, jnp.sum(gained**2, axis=-1))

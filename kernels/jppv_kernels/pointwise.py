@@ -1,0 +1,141 @@
+"""Map a function of one point over a product of axes, doing each operation only along the axes that it needs."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Jaxpr, Literal, subjaxprs
+
+Axes = tuple[int, ...]
+Shape = tuple[int, ...]
+
+# Numbers in a tile's largest intermediate array. On a CPU the intermediates should stay in the L2 cache; elsewhere
+# they need only fit in memory.
+_TILE = {"cpu": 2**14}
+_LARGE_TILE = 2**25
+_LANES = 32  # fewer points than this leave a CPU's vector units idle
+
+
+def box(shape: Shape, points: int) -> Shape:
+    """A block of about `points` points that is contiguous in `shape` and divides it as evenly as it can."""
+    block = []
+    for size in reversed(shape):
+        pieces = -(-size // max(points, 1))
+        length = -(-size // pieces)
+        block.append(min(size, -(-length // 8) * 8 if length > _LANES else length))
+        points = points // size
+    return tuple(reversed(block))
+
+
+def window(axes: Axes, values: Sequence[Any]) -> tuple[Any, ...]:
+    """Of one value for each axis of the grid, those for `axes`."""
+    return tuple(values[axis] for axis in axes)
+
+
+def _largest(jaxpr: Jaxpr) -> int:
+    sizes = (getattr(var.aval, "size", 1) for eqn in jaxpr.eqns for var in eqn.outvars)
+    return max([1, *sizes, *map(_largest, subjaxprs(jaxpr))])
+
+
+class Pointwise:
+    """`fn(fixed, *mapped)`, traced once and split into what all points share and what each must do.
+
+    Mapped array j starts with the grid's axes `axes[j]`, in rising order. Output leaf j *ends* with the axes
+    `out_axes[j]`, the only ones that it depends on. Only the shapes and dtypes of the examples matter.
+    """
+
+    def __init__(self, fn: Callable[..., Any], fixed: Any, mapped: Sequence[Any], axes: Sequence[Axes]) -> None:
+        points = [jax.ShapeDtypeStruct(x.shape[len(along) :], x.dtype) for x, along in zip(mapped, axes)]
+        closed, self.example = jax.make_jaxpr(fn, return_shape=True)(fixed, *points)
+        jaxpr, self.constants, self.axes = closed.jaxpr, list(closed.consts), tuple(axes)
+        first = len(jaxpr.invars) - len(mapped)
+        sources, varying = [*jaxpr.constvars, *jaxpr.invars[:first]], list(jaxpr.invars[first:])
+
+        depends: dict[Any, frozenset[int]] = {var: frozenset() for var in sources}
+        depends |= {var: frozenset(along) for var, along in zip(varying, axes)}
+        early, late = [], []
+        for eqn in jaxpr.eqns:
+            inputs = [depends[var] for var in eqn.invars if not isinstance(var, Literal) and var in depends]
+            along = frozenset[int]().union(*inputs)
+            if inputs:
+                depends |= dict.fromkeys(eqn.outvars, along)
+            # What depends on no input at all goes to both halves, where the compiler folds it.
+            if not along:
+                early.append(eqn)
+            if along or not inputs:
+                late.append(eqn)
+
+        used = [var for eqn in late for var in eqn.invars] + list(jaxpr.outvars)
+        shared = list(dict.fromkeys(v for v in used if not isinstance(v, Literal) and depends.get(v) == frozenset()))
+        self._early = jaxpr.replace(constvars=[], invars=sources, outvars=shared, eqns=early)
+        self._late = jaxpr.replace(constvars=[], invars=shared + varying, eqns=late)
+        self.out_axes = [() if isinstance(v, Literal) else tuple(sorted(depends.get(v, ()))) for v in jaxpr.outvars]
+        self.outputs, self.structure = jax.tree.flatten(self.example)
+        self.scratch = _largest(self._late)
+
+    def share(self, constants: Sequence[Any], fixed: Any) -> list[Array]:
+        """The work that depends on no axis."""
+        return jax.core.eval_jaxpr(self._early, [], *constants, *jax.tree.leaves(fixed))
+
+    def tile_points(self) -> int:
+        """How many points to take at a time."""
+        points = _TILE.get(jax.default_backend(), _LARGE_TILE) // self.scratch
+        return max(points, min(_LANES, 2**22 // self.scratch), 1)
+
+    def empty(self, shape: Shape) -> list[Array]:
+        """Arrays for the outputs over a grid."""
+        return [jnp.zeros(x.shape + window(along, shape), x.dtype) for x, along in zip(self.outputs, self.out_axes)]
+
+    def run(self, shape: Shape, shared: list[Array], mapped: Sequence[Array], out: list[Array] | None = None) -> Any:
+        """The output leaves over a grid, computed tile by tile and written over `out`."""
+        tile = box(shape, self.tile_points())
+        counts = [-(-size // length) for size, length in zip(shape, tile)]
+        if prod(counts) == 1:
+            return self._tile(len(shape), shared, mapped)
+
+        def step(index: Array, out: list[Array]) -> list[Array]:
+            # Slicing and updating both clamp, so a ragged last tile steps back and overlaps the one before.
+            starts = [at * length for at, length in zip(jnp.unravel_index(index, counts), tile)]
+            zero = jnp.zeros_like(starts[0])
+            pieces = []
+            for x, along in zip(mapped, self.axes):
+                core = x.shape[len(along) :]
+                corner = window(along, starts) + (zero,) * len(core)
+                pieces.append(jax.lax.dynamic_slice(x, corner, window(along, tile) + core))
+            return [
+                jax.lax.dynamic_update_slice(whole, piece, (zero,) * (whole.ndim - len(along)) + window(along, starts))
+                for whole, piece, along in zip(out, self._tile(len(shape), shared, pieces), self.out_axes)
+            ]
+
+        return jax.lax.fori_loop(0, prod(counts), step, self.empty(shape) if out is None else out)
+
+    def _tile(self, rank: int, shared: list[Array], mapped: Sequence[Array]) -> list[Array]:
+        def point(*values: Array) -> list[Array]:
+            return [jnp.asarray(x) for x in jax.core.eval_jaxpr(self._late, [], *shared, *values)]
+
+        fn = point
+        for axis in reversed(range(rank)):
+            in_axes = tuple(0 if axis in along else None for along in self.axes)
+            if 0 in in_axes:
+                out_axes = [x.ndim if axis in along else None for x, along in zip(self.outputs, self.out_axes)]
+                fn = jax.vmap(fn, in_axes, out_axes)
+        return fn(*mapped)
+
+
+def points_first(leaf: Any, along: Axes, shape: Shape) -> Any:
+    """An output as `Pointwise.run` lays it out, with all the grid's axes in front. A view, for a NumPy array."""
+    xp, core = leaf.__array_namespace__(), leaf.ndim - len(along)
+    leaf = xp.permute_dims(leaf, (*range(core, leaf.ndim), *range(core)))
+    leaf = xp.expand_dims(leaf, axis=tuple(axis for axis in range(len(shape)) if axis not in along))
+    whole = shape + leaf.shape[len(shape) :]
+    return leaf if leaf.shape == whole else xp.broadcast_to(leaf, whole)
+
+
+def map_points(fn: Callable[..., Any], fixed: Any, mapped: Sequence[Array], axes: Sequence[Axes], shape: Shape) -> Any:
+    """`fn(fixed, *point)` at every point of a grid, with the grid's axes first. Traceable and differentiable."""
+    program = Pointwise(fn, fixed, mapped, axes)
+    leaves = program.run(shape, program.share(program.constants, fixed), mapped)
+    return program.structure.unflatten(points_first(x, along, shape) for x, along in zip(leaves, program.out_axes))
