@@ -31,7 +31,11 @@ def gaussian() -> Iterator[Row]:
         compiled = partial(baselines.compiled_subsets, base, slope, h)
         yield compare(case, ours, "a threaded Numba loop", compiled, at_most=2 if k <= 6 else 3)
         # Guards the comparison itself: both must compute the same numbers.
-        np.testing.assert_allclose(np.sort(ours().terms[:, -1]), np.sort(compiled()[-1, :, -1]), atol=1e-10)
+        np.testing.assert_allclose(
+            np.sort(np.concatenate(jppv.Decomposition.from_xarray(ours().isel(h=-1)).parts)),
+            np.sort(compiled()[-1, :, -1]),
+            atol=1e-10,
+        )
         if k == 6:
             few = partial(baselines.cholesky_per_ordering, base, slope, h[:512])
             yield compare(case, ours, "a Cholesky per ordering", few, scale=len(h) / 512, at_least=800)._replace(

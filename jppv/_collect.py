@@ -1,20 +1,22 @@
 """The host arrays that a sweep fills, and the Dataset that they become."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import lru_cache
+from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from jppv_kernels.pointwise import Axes, Pointwise, Shape, points_first
+from jppv_kernels.pointwise import Axes, Pointwise, Shape
 
 from . import _dataset
 from ._grid import Grid, require_alike
 from ._labels import Labels
-from ._layout import ZERO
+from ._layout import ZERO, Layout, edges
 from ._limits import require_memory
 from ._model import Model
 from ._stream import Corner, Writer
@@ -64,16 +66,24 @@ class Store:
             array = np.zeros((self.rows, *self.core, *self.kept), self.dtype)
             self.array = np.moveaxis(array, range(1, rank + 1), range(-rank, 0))
 
-    def write(
-        self, leaf: Leaf, picks: dict[int, int], rows: Any, columns: Any, corner: Corner, value: np.ndarray
-    ) -> None:
-        """Copy one chunk of a leaf. Unless `columns` is None, the leaf's last axis holds columns, for these rows."""
-        sizes = iter(value.shape[len(leaf.shape) :])
-        value = points_first(
-            value, leaf.along, tuple(next(sizes) if a in leaf.along else 1 for a in range(len(corner)))
-        )
-        value = value[None] if columns is None else np.moveaxis(value, -1, 0)[columns]
-        self.array[(slice(None), *self.grid.merge(picks, corner))][rows] = value
+    def writer(self, leaf: Leaf, picks: dict[int, int], rows: Any = 0, columns: Any = None) -> Writer:
+        """Copies chunks of a leaf into these rows. Unless `columns` is None, the leaf's last axis holds them."""
+        grid = len(self.grid.varying.shape)
+        # Viewed as the leaf is laid out, (rows, core, grid), so that each chunk is one assignment.
+        target = self.array[(slice(None), *self.grid.merge(picks, [slice(None)] * grid))]
+        target = np.moveaxis(target, range(1, grid + 1), range(-grid, 0))
+        spread = (..., *(slice(None) if axis in leaf.along else None for axis in range(grid)))
+        last = len(self.core)
+
+        def write(corner: Corner | None, value: np.ndarray) -> None:
+            if columns is not None:
+                value = (np.moveaxis(value, last, 0) if last else value)[columns]
+            if corner is None:
+                self.array = np.moveaxis(value[spread].reshape(target.shape), range(-grid, 0), range(1, grid + 1))
+            else:
+                target[(rows, ..., *corner)] = value[spread]
+
+        return write
 
     def whole(self) -> np.ndarray:
         shape = (self.rows, *self.grid.shape, *self.core)
@@ -86,18 +96,31 @@ def _as_slice(index: np.ndarray) -> Any:
     return slice(start, start + len(index)) if np.array_equal(index, np.arange(start, start + len(index))) else index
 
 
+@lru_cache(maxsize=8)
+def _places(layout: Layout, widths: tuple[int, ...]) -> list[tuple[Any, Any]]:
+    """For each part, the rows of a Dataset's terms that it fills, and which of its columns fill them."""
+    columns = layout.column(*edges(layout.k)).ravel()
+    rows = np.argsort(columns, kind="stable")[np.count_nonzero(columns == ZERO) :]
+    columns, places = columns[rows], []
+    for width, end in zip(widths, accumulate(widths)):
+        mine = slice(*np.searchsorted(columns, [end - width, end]))
+        places.append((_as_slice(rows[mine]), slice(None) if width == 1 else _as_slice(columns[mine] - end + width)))
+    return places
+
+
 class Collector(ABC):
     """Arrays for a sweep's results, allocated only once they are known to fit."""
 
-    def __init__(self, grid: Grid, stores: dict[str, Store], overhead: int = 0) -> None:
+    def __init__(self, grid: Grid, stores: dict[str, Store], more: Sequence[Store] = (), overhead: int = 0) -> None:
         self.grid, self.stores, self.points = grid, stores, prod(grid.shape)
-        size = overhead + sum(store.nbytes for store in stores.values())
+        self.keeps = not grid.choices  # whether each store has one source, which it could simply keep
+        size = overhead + sum(store.nbytes for store in (*stores.values(), *more))
         require_memory(size, f"A grid of {self.points:,} points", "Use fewer points, or keep less with `output`.")
-        for store in stores.values():
+        for store in (*stores.values(), *more):
             store.allocate()
 
     def _whole_writers(self, leaves: Mapping[str, Leaf], picks: dict[int, int]) -> dict[int, Writer]:
-        return {x.number: partial(self.stores[name].write, x, picks, slice(None), None) for name, x in leaves.items()}
+        return {x.number: self.stores[name].writer(x, picks) for name, x in leaves.items()}
 
     @abstractmethod
     def writers(self, program: Pointwise, picks: dict[int, int]) -> list[Writer]:
@@ -116,30 +139,42 @@ class EveryTerm(Collector):
         require_alike(cases)
         self.example, (batch, inner) = cases[0], _batch(programs[0], model)
         self.labels = grid.labels.then(inner)
-        rows = len(_dataset.all_columns(self.example))
+        self.columns = _dataset.all_columns(self.example)
         stores = {
             name: Store(grid, [_dataset.summaries(d)[name] for d in cases], batch)
             for name in _dataset.summaries(self.example)
         }
-        stores["terms"] = Store(grid, [part for d in cases for part in d.parts], batch, rows)
-        super().__init__(grid, stores, rows * _dataset.LABEL_BYTES)
+        # Where each term is a variable of its own, it can be a view of the part that the kernel computed it in.
+        layouts = {(d.layout, tuple(part.shape for part in d.parts)) for d in cases}
+        self.by_part = len(layouts) == 1 and _dataset.is_separate(self.example.variables)
+        if self.by_part:
+            self.terms = [Store(grid, parts, batch, parts[0].shape[-1]) for parts in zip(*(d.parts for d in cases))]
+        else:
+            self.terms = [Store(grid, [part for d in cases for part in d.parts], batch, len(self.columns))]
+        super().__init__(grid, stores, self.terms, len(self.columns) * _dataset.LABEL_BYTES)
+        self.keeps &= self.by_part
 
     def writers(self, program: Pointwise, picks: dict[int, int]) -> list[Writer]:
         d = _leaves(program)
-        writers, columns = self._whole_writers(_dataset.summaries(d), picks), _dataset.all_columns(d)
-        rows = np.argsort(columns, kind="stable")[np.count_nonzero(columns == ZERO) :]
-        columns, start = columns[rows], 0
-        for part in d.parts:
-            width = part.shape[-1]
-            mine = slice(*np.searchsorted(columns, [start, start + width]))
-            source = slice(None) if width == 1 else _as_slice(columns[mine] - start)
-            writers[part.number] = partial(self.stores["terms"].write, part, picks, _as_slice(rows[mine]), source)
-            start += width
+        writers = self._whole_writers(_dataset.summaries(d), picks)
+        for index, part in enumerate(d.parts):
+            if self.by_part:
+                writers[part.number] = self.terms[index].writer(part, picks, slice(None), slice(None))
+            else:
+                places = _places(d.layout, tuple(part.shape[-1] for part in d.parts))
+                writers[part.number] = self.terms[0].writer(part, picks, *places[index])
         return [writers[number] for number in sorted(writers)]
 
     def dataset(self) -> xr.Dataset:
-        values = {name: store.whole()[0] for name, store in self.stores.items() if name != "terms"}
-        return _dataset.assemble(self.example, self.labels, values, self.stores["terms"].whole())
+        values = {name: store.whole()[0] for name, store in self.stores.items()}
+        terms: Any = self.terms[0].whole()
+        if self.by_part:
+            rows = [row for store in self.terms for row in store.whole()]
+            rows.append(np.broadcast_to(self.terms[0].dtype.type(0), rows[0].shape))
+            # Terms that are equal share memory, so writing to one must not be possible.
+            shared = Counter(self.columns)
+            terms = [rows[c] if shared[c] == 1 else np.broadcast_to(rows[c], rows[0].shape) for c in self.columns]
+        return _dataset.assemble(self.example, self.labels, values, terms)
 
 
 class Output(Collector):

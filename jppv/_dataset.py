@@ -21,6 +21,11 @@ FORMAT = 1
 LABEL_BYTES = 150  # about what one term's label takes
 
 
+def is_separate(variables: tuple[str, ...]) -> bool:
+    """Whether each term is a variable of the Dataset. Thousands of variables would make xarray and NetCDF crawl."""
+    return len(variables) <= 6
+
+
 @lru_cache(maxsize=4)
 def term_index(variables: tuple[str, ...]) -> pd.Index:
     """Every term's label, in the order of `edges`."""
@@ -47,12 +52,18 @@ def summaries(d: Decomposition) -> dict[str, Any]:
     return {"predictive_mean": d.mean, "total": d.total, "residual": d.residual, **d.measures}
 
 
-def assemble(d: Decomposition, labels: Labels, values: dict[str, np.ndarray], terms: np.ndarray) -> xr.Dataset:
+def assemble(d: Decomposition, labels: Labels, values: dict[str, np.ndarray], terms: Any) -> xr.Dataset:
     """The Dataset for arrays over the axes of `labels`. `d` gives only its names."""
-    data = {name: (labels.dims, value) for name, value in values.items()} | {"terms": (("term", *labels.dims), terms)}
+    data = {name: (labels.dims, value) for name, value in values.items()}
+    index, coords = term_index(d.variables), {}
+    if is_separate(d.variables):
+        data |= {label: (labels.dims, term) for label, term in zip(index, terms)}
+    else:
+        data["terms"], coords["term"] = (("term", *labels.dims), terms), index
     story = {"variables": d.variables, **asdict(d.story), "method": d.method, "measures": list(d.measures)}
-    ds = labelled(data, labels, {"term": term_index(d.variables)})
-    return ds.assign_attrs(jppv_format=FORMAT, jppv_decomposition=json.dumps(story))
+    ds = labelled(data, labels, coords)
+    ds.attrs.update(jppv_format=FORMAT, jppv_decomposition=json.dumps(story))
+    return ds
 
 
 def labelled(data: dict[str, Any], labels: Labels, coords: dict[str, Any]) -> xr.Dataset:
@@ -72,28 +83,34 @@ def to_dataset(d: Decomposition) -> xr.Dataset:
 
 def from_dataset(ds: xr.Dataset) -> Decomposition:
     """See `Decomposition.from_xarray`."""
-    if "jppv_decomposition" not in ds.attrs or not {"predictive_mean", "total", "residual", "terms"} <= set(ds):
+    if "jppv_decomposition" not in ds.attrs:
         raise ValueError(
-            "This Dataset is not a whole decomposition: it needs `predictive_mean`, `total`, `residual`, `terms` and "
-            "the attribute `jppv_decomposition`. Sweep without `output`, and keep the attributes."
+            "This Dataset lacks the attribute `jppv_decomposition`. Sweep without `output`, and keep the attributes."
         )
     if ds.attrs["jppv_format"] > FORMAT:
         raise ValueError(f"This Dataset has format {ds.attrs['jppv_format']}, newer than {FORMAT}. Upgrade jppv.")
     about = json.loads(ds.attrs["jppv_decomposition"])
-    variables, dims = tuple(about["variables"]), tuple(map(str, ds["total"].dims))
-    index, terms = term_index(variables), ds["terms"]
-    if "term" not in terms.dims or not index.isin(ds.indexes["term"]).all():
-        raise ValueError("This Dataset has lost some of its terms. Select along the other dimensions only.")
-    if not np.array_equal(terms["term"], index):
-        terms = terms.sel(term=index)
+    variables = tuple(about["variables"])
+    index, separate = term_index(variables), is_separate(variables)
+    needed = ("predictive_mean", "total", "residual", *(index if separate else ["terms"]))
+    if lost := [name for name in needed if name not in ds]:
+        raise ValueError(f"This Dataset has lost {lost[0]!r}. Keep every variable, and select along the grid only.")
+    dims = tuple(map(str, ds["total"].dims))
 
     def read(name: str) -> np.ndarray:
-        return ds[name].transpose(*dims).values[()]
+        return ds.variables[name].transpose(*dims).values[()]
 
+    if separate:
+        parts = tuple(read(label)[..., None] for label in index)
+    elif "term" not in ds.dims or not index.isin(ds.indexes["term"]).all():
+        raise ValueError("This Dataset has lost some of its terms. Select along the grid only.")
+    else:
+        terms = ds["terms"] if np.array_equal(ds["term"], index) else ds["terms"].sel(term=index)
+        parts = (terms.transpose(*dims, "term").values,)
     return Decomposition(
         variables,
         *map(read, ("predictive_mean", "total", "residual")),
-        parts=(terms.transpose(*dims, "term").values,),  # type: ignore[misc]
+        parts=parts,  # type: ignore[misc]
         layout=Dense(len(variables)),
         story=Story(tuple(about["order"]), tuple(about["phrases"]), about["residual"]),
         method=about["method"],

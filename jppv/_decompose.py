@@ -1,7 +1,6 @@
 """The verb `decompose`."""
 
 from functools import partial
-from math import prod
 from typing import Any, NoReturn
 
 import equinox as eqx
@@ -88,15 +87,18 @@ def _batch(model: Model, key: Array | None, dtype: np.dtype) -> Decomposition:
     batch = batched_inputs(model)
     job = _stream.prepare(checked, None, model.replace({}, labels=_UNLABELLED), key, batch, dtype)
     program = job.plan.program
-    shapes = [x.shape + window(along, batch.shape) for x, along in zip(program.outputs[1:], program.out_axes[1:])]
-    require_memory(sum(map(prod, shapes)) * dtype.itemsize, "This batch", "Use jppv.sweep with `output`.")
-    arrays = [np.empty(shape, dtype) for shape in shapes]
+    shapes = program.shapes(batch.shape)[1:]
+    require_memory(sum(x.size for x in shapes) * dtype.itemsize, "This batch", "Use jppv.sweep with `output`.")
+    arrays = [np.empty(x.shape, x.dtype) for x in shapes]
 
-    def write(array: np.ndarray, along: tuple[int, ...], corner: _stream.Corner, value: np.ndarray) -> None:
-        array[(..., *window(along, corner))] = value
+    def write(leaf: int, corner: _stream.Corner | None, value: np.ndarray) -> None:
+        if corner is None:
+            arrays[leaf] = value
+        else:
+            arrays[leaf][(..., *window(program.out_axes[leaf + 1], corner))] = value
 
-    writers = [partial(write, array, along) for array, along in zip(arrays, program.out_axes[1:])]
-    if (index := _stream.run(job, writers, lambda _: None)) is not None:
+    writers = [partial(write, leaf) for leaf in range(len(arrays))]
+    if (index := _stream.run(job, writers, lambda _: None, keeps=True)) is not None:
         fail(model.replace(batch.at(index)), dtype, f"At batch index {', '.join(map(str, index))}: ")
     leaves = (points_first(array, along, batch.shape) for array, along in zip(arrays, program.out_axes[1:]))
     return with_labels(jax.tree.structure(program.example[1]).unflatten(leaves), model.labels)

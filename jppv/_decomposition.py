@@ -181,7 +181,7 @@ class Decomposition(eqx.Module):
         return jax.tree.map(lambda value: self._xp.zeros_like(value)[()], fn(self))
 
     def to_xarray(self) -> "xr.Dataset":
-        """A Dataset laid out as a default sweep's: `ds.terms.sel(term="mu|nu")` is T(mu | nu)."""
+        """A Dataset laid out as a default sweep's: `ds["mu|nu"]` is T(mu | nu)."""
         from ._dataset import to_dataset
 
         return to_dataset(self)

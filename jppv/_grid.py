@@ -67,7 +67,7 @@ def _check_axis(model: Model, name: str, values: Any) -> None:
         raise ValueError(f"`{name}` is not a number. Sweep {' or '.join(inner)}, or map labels to whole values for it.")
     if (rank := model.spec(name).rank) is not None and values.ndim > 1 + max(rank, np.ndim(current)):
         raise ValueError(f"The grid's axis {name!r} must be one-dimensional; got shape {values.shape}.")
-    if (domain := model.replace({name: 0.0}).domains().get(name)) is not None:
+    if (domain := model.domains().get(name, model.spec(name).domain)) is not None:
         domain.require(name, values)
 
 

@@ -41,17 +41,20 @@ class Layout(ABC):
 
 @dataclass(frozen=True)
 class Dense(Layout):
-    """Every term, by variable and then by subset. `tail` reorders them as `gaussian_scalar.scalar_terms` does."""
-
-    tail: int = 0
+    """Every term, by variable and then by subset."""
 
     def column(self, variable: Any, given: Any, xp: ModuleType = np) -> Any:
-        plain = (variable << (self.k - 1)) + squeeze(given, variable)
-        head = self.k - self.tail
-        if self.tail == 0 or head == 0:
-            return plain
-        early = (((given >> head) * head + variable) << (head - 1)) + squeeze(given & (2**head - 1), variable)
-        return xp.where(variable < head, early, plain)
+        return (variable << (self.k - 1)) + squeeze(given, variable)
+
+
+@dataclass(frozen=True)
+class Halved(Layout):
+    """Every term, in the order of `gaussian_scalar.scalar_terms`."""
+
+    def column(self, variable: Any, given: Any, xp: ModuleType = np) -> Any:
+        last = self.k - 1
+        earlier = (((given >> last) * last + variable) << max(last - 1, 0)) + squeeze(given & (2**last - 1), variable)
+        return xp.where(variable < last, earlier, (last << last) + given)
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jppv_kernels.pointwise import Axes, Pointwise, Shape, box, window
+from jppv_kernels.pointwise import Axes, Pointwise, Shape, box, window, zeros
 
+from . import _pages
 from ._evaluate import Varying
 from ._precision import computing_in
 
@@ -23,8 +24,11 @@ _CHUNK_BYTES = {"cpu": 2**22}
 _LARGE_CHUNK_BYTES = 2**28
 _MOST_THREADS = 16
 
+_WHOLE_BYTES = 2**25  # from this size a result no longer fits the cache, and copying it costs as much as computing it
+
 Corner = tuple[slice, ...]
-Writer = Callable[[Corner, np.ndarray], None]
+# Takes a chunk of one output, laid out as `Pointwise` does. With no corner it is the whole output, to keep.
+Writer = Callable[[Corner | None, np.ndarray], None]
 
 
 class Plan:
@@ -35,15 +39,21 @@ class Plan:
         self.share = jax.jit(program.share)
         self.compiled = lru_cache(maxsize=8)(self._compile)
 
-    def _compile(self, chunk: Shape, alone: bool, shared: tuple[Any, ...], mapped: tuple[Any, ...]) -> Any:
+    def _compile(self, chunk: Shape, tiled: bool, alone: bool, shared: Sequence[Any], mapped: Sequence[Any]) -> Any:
         options: dict[str, Any] = {}
         if jax.default_backend() == "cpu":
             options["xla_cpu_prefer_vector_width"] = 512
             if not alone:  # the chunks already fill every core
                 options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-        # The outputs go back in to be written over: fresh ones would cost a page fault every 4 kB.
-        run = jax.jit(partial(self.program.run, chunk), donate_argnums=2, keep_unused=True, compiler_options=options)
-        return run.lower(list(shared), list(mapped), jax.eval_shape(partial(self.program.empty, chunk))).compile()
+
+        def compute(shared: list[Any], mapped: list[Any], out: list[Any]) -> list[Any]:
+            return (
+                self.program.run(chunk, shared, mapped, out) if tiled else self.program.tile(len(chunk), shared, mapped)
+            )
+
+        # The outputs go in to be written over: fresh ones would cost a page fault every 4 kB.
+        jitted = jax.jit(compute, donate_argnums=2, keep_unused=True, compiler_options=options)
+        return jitted.lower(list(shared), list(mapped), list(self.program.shapes(chunk))).compile()
 
 
 def _abstract(array: Any) -> jax.ShapeDtypeStruct:
@@ -82,8 +92,12 @@ def prepare(fn: Callable[..., Any], options: Any, model: Any, key: Any, varying:
     """Trace `fn(model at a point, key, dtype, options)`, unless that was done for the same shapes before."""
     with computing_in(dtype):
         varying = varying._replace(arrays=tuple(in_dtype(x, dtype) for x in varying.arrays))
-        # What the points replace is left out, so that it is neither copied to the device nor part of the cache's key.
-        fixed = jax.tree.map(lambda x: in_dtype(x, dtype), (model.replace(dict.fromkeys(varying.names, 0.0)), key))
+        # A batch that the points replace is cut to one point, so that it is not copied to the device whole.
+        batched = model.batch_shapes() if prod(varying.shape) else {}
+        first = (
+            {name: x for name, x in varying.at((0,) * len(varying.shape)).items() if name in batched} if batched else {}
+        )
+        fixed = jax.tree.map(lambda x: in_dtype(x, dtype), (model.replace(first), key))
         leaves, structure = jax.tree.flatten(fixed)
         points = tuple(
             jax.ShapeDtypeStruct((1,) * len(along) + x.shape[len(along) :], x.dtype)
@@ -112,49 +126,84 @@ def _chunking(job: Job) -> tuple[Shape, int]:
     return box(shape, max(int(tiles) * tile, tile * min(8, int(2**24 / (tile * max(per_point, 1)))), tile)), threads
 
 
-def run(job: Job, writers: Sequence[Writer], advance: Callable[[int], None]) -> tuple[int, ...] | None:
-    """Hand each output leaf but the first to its writer, chunk by chunk. Stops at an invalid point and returns it."""
-    program, varying = job.plan.program, job.varying
-    if prod(varying.shape) == 0:
+def run(job: Job, writers: Sequence[Writer], advance: Callable[[int], None], *, keeps: bool) -> tuple[int, ...] | None:
+    """Hand each output leaf but the first to its writer. Stops at an invalid point, and returns it.
+
+    `keeps` says that the writers can keep a whole output without copying it.
+    """
+    if prod(job.varying.shape) == 0:
         return None
+    with computing_in(job.dtype):
+        shared = job.plan.share(job.plan.program.constants, job.fixed)
+        if keeps and (out := _at_once(job, shared)) is not None:
+            valid, *values = map(_pages.take_over, out)
+            for value, write in zip(values, writers):
+                write(None, value)
+            return _first_invalid(valid, job.plan.program.out_axes[0], [0] * len(job.varying.shape))
+        return _in_chunks(job, shared, writers, advance)
+
+
+def _at_once(job: Job, shared: list[jax.Array]) -> list[jax.Array] | None:
+    """The outputs from a single call, for a large grid of formulas that need no scratch memory to speak of."""
+    program, (_, mapped, _, shape) = job.plan.program, job.varying
+    shapes = program.shapes(shape)
+    size = sum(x.size * x.dtype.itemsize for x in shapes)
+    if jax.default_backend() != "cpu" or not _pages.AVAILABLE or program.scratch > 1 or size < _WHOLE_BYTES:
+        return None
+    compiled = job.plan.compiled(shape, False, True, tuple(map(_abstract, shared)), tuple(map(_abstract, mapped)))
+    if compiled.memory_analysis().temp_size_in_bytes > size / 16:
+        return None
+    return compiled(shared, list(mapped), _pages.untouched(shapes))
+
+
+def _in_chunks(
+    job: Job, shared: list[jax.Array], writers: Sequence[Writer], advance: Callable[[int], None]
+) -> tuple[int, ...] | None:
+    program, varying = job.plan.program, job.varying
     chunk, threads = _chunking(job)
     counts = [-(-size // length) for size, length in zip(varying.shape, chunk)]
-    chunks = prod(counts)
-    threads = min(threads, chunks)
+    chunks, threads = prod(counts), min(threads, prod(counts))
+    # An axis that no chunk cuts goes to the device once.
+    uncut = {i: jax.device_put(x) for i, x in enumerate(varying.arrays) if prod(window(varying.axes[i], counts)) == 1}
 
-    def corners(number: int) -> tuple[list[slice], list[slice]]:
-        """Where a chunk lies, stepping back at a ragged edge, and the part of it that no other chunk covers."""
-        whole, new = [], []
-        for at, length, size in zip(np.unravel_index(number, counts), chunk, varying.shape):
-            start = min(int(at) * length, size - length)
-            whole.append(slice(start, start + length))
-            new.append(slice(int(at) * length, start + length))
-        return whole, new
+    def pieces(corner: Corner) -> list[Any]:
+        cut = enumerate(zip(varying.arrays, varying.axes))
+        return [uncut[i] if i in uncut else x[window(along, corner)] for i, (x, along) in cut]
 
-    def pieces(corner: Sequence[slice]) -> list[np.ndarray]:
-        return [x[window(along, corner)] for x, along in zip(varying.arrays, varying.axes)]
-
-    with computing_in(job.dtype):
-        shared = job.plan.share(program.constants, job.fixed)
-        examples = (tuple(map(_abstract, arrays)) for arrays in (shared, pieces(corners(0)[0])))
-        compiled = job.plan.compiled(chunk, threads == 1, *examples)
+    examples = (tuple(map(_abstract, arrays)) for arrays in (shared, pieces(tuple(map(slice, chunk)))))
+    compiled = job.plan.compiled(chunk, True, threads == 1, *examples)
+    leaves = [
+        (write, [axis in along for axis in range(len(chunk))]) for write, along in zip(writers, program.out_axes[1:])
+    ]
     invalid: list[tuple[int, ...]] = []
     stop = threading.Event()
+
+    def deliver(out: list[jax.Array], starts: list[int], corner: Corner) -> None:
+        # The NumPy views must be gone before the buffers are donated again, which is why this is a function.
+        if (point := _first_invalid(np.asarray(out[0]), program.out_axes[0], starts)) is not None:
+            invalid.append(point)
+            return stop.set()
+        for value, (write, varies) in zip(out[1:], leaves):
+            if all(varies):
+                write(corner, np.asarray(value))
+            elif not any(start for start, along in zip(starts, varies) if not along):
+                # What does not vary along an axis is written by that axis's first chunk alone.
+                write(tuple(part if along else slice(None) for part, along in zip(corner, varies)), np.asarray(value))
 
     def work(thread: int) -> None:
         # Each thread takes one stretch of the grid, so that no two of them fault on the same page of the result.
         with computing_in(job.dtype):
-            shapes = [(x.shape + window(along, chunk), x.dtype) for x, along in zip(program.outputs, program.out_axes)]
-            out = _buffers(tuple(shapes))
+            out = _zeros(program.shapes(chunk))
             for number in range(chunks * thread // threads, chunks * (thread + 1) // threads):
                 if stop.is_set():
                     return
-                whole, new = corners(number)
-                out = compiled(shared, pieces(whole), out)
-                if (point := _deliver(out, program.out_axes, whole, writers)) is not None:
-                    invalid.append(point)
-                    stop.set()
-                advance(prod(part.stop - part.start for part in new))
+                # A chunk at a ragged edge steps back, so that all have one shape.
+                due = [int(at) * length for at, length in zip(np.unravel_index(number, counts), chunk)]
+                starts = [min(at, size - length) for at, size, length in zip(due, varying.shape, chunk)]
+                corner = tuple(slice(start, start + length) for start, length in zip(starts, chunk))
+                out = compiled(shared, pieces(corner), out)
+                deliver(out, starts, corner)
+                advance(prod(part.stop - at for part, at in zip(corner, due)))
 
     if threads == 1:
         work(0)
@@ -168,22 +217,14 @@ def run(job: Job, writers: Sequence[Writer], advance: Callable[[int], None]) -> 
     return min(invalid, default=None)
 
 
-@partial(jax.jit, static_argnums=0)
-def _buffers(shapes: tuple[tuple[Shape, np.dtype], ...]) -> list[jax.Array]:
-    return [jax.numpy.zeros(*shape) for shape in shapes]
+_zeros = jax.jit(zeros, static_argnums=0)
 
 
-def _deliver(out: list[Any], axes: list[Axes], corner: list[slice], writers: Sequence[Writer]) -> Any:
-    # The NumPy views must be gone before the buffers are donated again, which is why this is a function.
-    valid, *values = map(np.asarray, out)
-    if not valid.all():
-        where = dict(zip(axes[0], np.unravel_index(valid.argmin(), valid.shape)))
-        return tuple(part.start + int(where.get(axis, 0)) for axis, part in enumerate(corner))
-    for value, along, write in zip(values, axes[1:], writers):
-        # What does not vary along an axis is written by that axis's first chunk alone.
-        if all(part.start == 0 for axis, part in enumerate(corner) if axis not in along):
-            write(tuple(part if axis in along else slice(None) for axis, part in enumerate(corner)), value)
-    return None
+def _first_invalid(valid: np.ndarray, along: Axes, starts: Sequence[int]) -> tuple[int, ...] | None:
+    if valid.all():
+        return None
+    where = dict(zip(along, np.unravel_index(valid.argmin(), valid.shape)))
+    return tuple(start + int(where.get(axis, 0)) for axis, start in enumerate(starts))
 
 
 @contextmanager

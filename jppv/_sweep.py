@@ -37,13 +37,14 @@ def sweep(
         key: for engines that sample.
 
     Returns:
-        By default `predictive_mean`, `total`, `residual`, and `terms` along a dimension `term` with labels such as
-        "mu|nu" for T(mu | nu). A variable that is constant along an axis is a read-only view along it.
+        By default `predictive_mean`, `total`, `residual`, and every term under a name such as "mu|nu" for T(mu | nu).
+        With more than six variables those names label a dimension `term` of one variable, `terms`. What is constant
+        along an axis takes no memory along it, and is read-only.
 
     >>> import jppv
     >>> model = jppv.models.Normal(prior_mean=0, prior_sd=1, noise_sd=1, n=1, ybar=0)
     >>> ds = jppv.sweep(model, {"n": [0, 1, 3], "prior_sd": [1, 2]})
-    >>> print(ds.terms.sel(term="mu|", prior_sd=1).values)
+    >>> print(ds["mu|"].sel(prior_sd=1).values)
     [1.   0.5  0.25]
     """
     require_model(model)
@@ -62,6 +63,7 @@ def sweep(
     result = collector(points, model, [job.plan.program for job in jobs], default=output is None)
     with _stream.progress(result.points) as advance:
         for (picks, case), job in zip(cases, jobs):
-            if (index := _stream.run(job, result.writers(job.plan.program, picks), advance)) is not None:
+            writers = result.writers(job.plan.program, picks)
+            if (index := _stream.run(job, writers, advance, keeps=result.keeps)) is not None:
                 points.fail(case, picks, index, dtype)
     return result.dataset()

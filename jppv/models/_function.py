@@ -97,7 +97,7 @@ def from_function(fn: Callable[..., Model], inputs: Mapping[str, Any]) -> Model:
     >>> def correlated(rho):
     ...     return jppv.LinearGaussian(jnp.ones(2), jnp.array([[1, rho], [rho, 1]]), 1.0, ("a", "b"))
     >>> ds = jppv.sweep(from_function(correlated, {"rho": 0.0}), {"rho": [0, 0.5]})
-    >>> print(ds.terms.sel(term="a|").values)
+    >>> print(ds["a|"].values)
     [1.   2.25]
     """
     return FunctionModel(fn, inputs)  # type: ignore[arg-type]

@@ -1,19 +1,18 @@
 """Any Gaussian posterior, given as a covariance."""
 
-import dataclasses
 from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 
 from jppv_kernels.gaussian_block import bases, block_terms, whitener
-from jppv_kernels.gaussian_scalar import scalar_terms, tail_length
+from jppv_kernels.gaussian_scalar import scalar_terms
 from jppv_kernels.semidefinite import is_covariance
 from jppv_kernels.whiten import matmul
 
 from .._decomposition import Decomposition
 from .._domains import REAL
-from .._layout import Dense
+from .._layout import Dense, Halved, Layout
 from .._model import Context, Input, Model, given
 from .._names import distinct_names
 from .._results import Story
@@ -36,11 +35,11 @@ class Gaussian(Model):
     variables: tuple[str, ...] = eqx.field(static=True)
     sizes: Any = eqx.field(static=True, default=None)
     mean: Input = given(REAL, kw_only=False, default=0)
-    slack: float = eqx.field(static=True, init=False, repr=False)
+    slack: float = eqx.field(static=True, default=0.0, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         self.variables = distinct_names("variables", self.variables)
-        self.sizes, self.slack = block_sizes(self.variables, self.sizes), slack(self.covariance)
+        self.sizes, self.slack = block_sizes(self.variables, self.sizes), max(self.slack, slack(self.covariance))
         super().__post_init__()
 
     def check(self) -> None:
@@ -52,15 +51,16 @@ class Gaussian(Model):
             require_room(self.sizes)
 
     def point(self, context: Context) -> tuple[Decomposition, Any]:
-        k, covariance = len(self.variables), (self.covariance + self.covariance.T) / 2
-        if len(covariance) == k + 1:
-            layout, terms = Dense(k, tail_length(k)), scalar_terms(covariance)
+        k, allowed = len(self.variables), max(self.slack, slack(self.covariance))
+        if len(self.covariance) == k + 1:
+            layout: Layout = Halved(k)
+            valid, total, residual, terms = scalar_terms(self.covariance, allowed)
         else:
+            layout, valid = Dense(k), is_covariance(self.covariance, allowed)
+            covariance = (self.covariance + self.covariance.T) / 2
             white = whitener(covariance[:-1, :-1])
-            found = bases(matmul(covariance[:-1, :-1], white.T), self.sizes)
-            layout, terms = Dense(k), block_terms(found, matmul(white, covariance[:-1, -1]))
-        total = covariance[-1, -1]
-        d = self.result(layout, Story.plain(self.variables), self.mean, total, total, *terms, method="Gaussian algebra")
-        left = total - d.explained()
-        d = dataclasses.replace(d, residual=jnp.where(left < 0, 0, left))
-        return d, is_covariance(self.covariance, max(self.slack, slack(covariance)))
+            loading, total = matmul(white, covariance[:-1, -1]), covariance[-1, -1]
+            terms = block_terms(bases(matmul(covariance[:-1, :-1], white.T), self.sizes), loading)
+            residual = jnp.maximum(total - jnp.sum(loading**2), 0)
+        story = Story.plain(self.variables)
+        return self.result(layout, story, self.mean, total, residual, *terms, method="Gaussian algebra"), valid

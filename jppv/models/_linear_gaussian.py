@@ -40,11 +40,11 @@ class LinearGaussian(Model):
     sizes: Any = eqx.field(static=True, default=None)
     mean: Input = given(REAL, 1, kw_only=False, default=0)
     scale_tril: Input | None = given(REAL, 2, default=None)
-    slack: float = eqx.field(static=True, init=False, repr=False)
+    slack: float = eqx.field(static=True, default=0.0, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         self.variables = distinct_names("variables", self.variables)
-        self.sizes, self.slack = block_sizes(self.variables, self.sizes), slack(self.covariance)
+        self.sizes, self.slack = block_sizes(self.variables, self.sizes), max(self.slack, slack(self.covariance))
         super().__post_init__()
 
     def check(self) -> None:

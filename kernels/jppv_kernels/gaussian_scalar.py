@@ -3,38 +3,50 @@
 T(i | S) = Cov(V_i, Y | S)^2 / Var(V_i | S), which subtracts no two variances of the prediction. The variables are
 taken in turn, and each step doubles the subsets: they either skip the variable or condition on it. A step keeps
 
-    core    the covariance of the variables still to come and Y, for every subset of those passed;
-    rows    for each variable passed, its variance and its covariance with those, for the subsets that skip it.
+    core        the covariance of the variables still to come and Y, for every subset of those passed;
+    rows        each passed variable's covariance with those, for the subsets that skip it;
+    variances   its own variance, for the same subsets.
 
-The last few steps branch in Python instead of doubling an array, so that XLA fuses them into the final division and
-never stores their state, which would be most of the memory traffic. The program's size is linear in K.
+So the program's size is linear in K. The last step's halves stay apart, which lets XLA fuse them into the division.
 """
 
-from collections.abc import Iterator
-
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
 from .lanes import batch_last
+from .semidefinite import is_covariance
 from .subsets import spread
 from .whiten import negligible
 
-_VARIANCE = -1  # where a passed variable's own variance stands among its covariances
+
+def scalar_terms(covariance: Float[Array, "k+1 k+1"], slack: float) -> tuple[Array, Array, Array, tuple[Array, ...]]:
+    """Whether this `is_covariance`, the total, the residual, and the terms.
+
+    The terms come in three parts: those of the variables before the last, not given the last; the same, given it; and
+    the last variable's own. Within a part they run by variable, and then by subset.
+    """
+
+    @batch_last
+    def lanes(matrix: Array) -> tuple[Array, Array, Array, tuple[Array, ...]]:
+        return is_covariance(matrix, slack), matrix[-1, -1], *_terms(_symmetric(matrix))
+
+    return lanes(covariance)
 
 
-def tail_length(k: int) -> int:
-    """How many of the last variables branch in Python."""
-    return k if k <= 4 else 2
+@jax.custom_jvp
+def _symmetric(matrix: Array) -> Array:
+    """Only the upper triangle is read, but both triangles should share the derivative."""
+    return matrix
 
 
-def _inverse(variance: Array, floor: Array) -> Array:
-    """One over a conditional variance, and zero for a variable that the known ones determine."""
-    return jnp.where(variance > floor, 1 / jnp.where(variance > floor, variance, 1), 0)
+_symmetric.defjvp(lambda primals, tangents: (_symmetric(*primals), (tangents[0] + tangents[0].swapaxes(0, 1)) / 2))
 
 
-def _term(covariance: Array, variance: Array, floor: Array) -> Array:
-    return covariance * (covariance / jnp.where(variance > floor, variance, jnp.inf))
+def _over(value: Array | float, variance: Array, floor: Array) -> Array:
+    """Division by a conditional variance, which gives zero for a variable that the known ones determine."""
+    return value / jnp.where(variance > floor, variance, jnp.inf)
 
 
 def _skipping(values: Array, passed: int) -> Array:
@@ -43,54 +55,25 @@ def _skipping(values: Array, passed: int) -> Array:
     return values.at[..., subsets, :].get(mode="promise_in_bounds")
 
 
-def _double(skipped: Array, change: Array) -> Array:
-    return jnp.concatenate([skipped, skipped - change], axis=-2)
-
-
-@batch_last
-def scalar_terms(covariance: Float[Array, "k+1 k+1 lanes"]) -> tuple[Array, ...]:
-    """The terms, in parts. With t = `tail_length(k)` and h = k - t, they run through
-
-    1. the subsets of the tail; within each, the h head variables; within each, the subsets of the other head ones;
-    2. the t tail variables; within each, the subsets of all the others.
-    """
+def _terms(covariance: Float[Array, "k+1 k+1 lanes"]) -> tuple[Array, tuple[Array, ...]]:
     k, lanes = len(covariance) - 1, covariance.shape[-1]
-    head = k - tail_length(k)
-    floors = [negligible(covariance.dtype, k) * covariance[i, i] for i in range(k)]
-
-    core = covariance[:k, :, None]
-    for step in range(head):
+    floors = negligible(covariance.dtype, k) * jnp.stack([covariance[i, i] for i in range(k)])[:, None]
+    core, left = covariance[:k, :, None], covariance[k, k]
+    halves: list[tuple[Array, Array]] = []
+    for step in range(k):
         pivot = core[0]
-        inverse = _inverse(pivot[0], floors[step][None])
+        inverse = _over(1, pivot[0], floors[step])
         gains = pivot[1:] * inverse[None]
-        if step == 0:
-            variances, rows = pivot[:1], pivot[1:, None]
-        else:
-            variances = _double(variances, rows[0] * (rows[0] * _skipping(inverse, step)))
-            rows = _double(rows[1:], rows[:1] * _skipping(gains, step))
-            variances, rows = jnp.concatenate([variances, pivot[:1]]), jnp.concatenate([rows, pivot[1:, None]], axis=1)
-        core = _double(core[1:, 1:], gains[:-1, None] * pivot[None, 1:])
-
-    def branch(
-        given: int, core: dict[tuple[int, int], Array], rows: dict[int, Array]
-    ) -> Iterator[tuple[tuple[int, int], Array]]:
-        rest = [i for i in range(head, k) if not given >> i & 1]
-        if head:
-            yield (0, given), _term(rows[k], rows[_VARIANCE], jnp.stack(floors[:head])[:, None])
-        for i in rest:
-            yield (i + 1, given), _term(core[i, k], core[i, i], floors[i][None])
-        for p in (i for i in rest if 1 << i > given):
-            others = [i for i in (*rest, k) if i != p]
-            inverse = _inverse(core[p, p], floors[p][None])
-            pivot = {i: core[min(i, p), max(i, p)] for i in others}
-            gains = {i: pivot[i] * inverse for i in others}
-            next_core = {(a, b): core[a, b] - pivot[a] * gains[b] for a in others[:-1] for b in others if a <= b}
-            next_rows = {i: rows[i] - rows[p] * _skipping(gains[i], head) for i in others if head and i > p}
-            if head:
-                next_rows[_VARIANCE] = rows[_VARIANCE] - rows[p] * (rows[p] * _skipping(inverse, head))
-            yield from branch(given | 1 << p, next_core, next_rows)
-
-    entries = {(a, b): core[a - head, b - head] for a in range(head, k) for b in range(a, k + 1)}
-    passed = {_VARIANCE: variances, **dict(enumerate(rows, head))} if head else {}
-    parts = dict(branch(0, entries, passed))
-    return tuple(parts[key].reshape(-1, lanes) for key in sorted(parts))
+        own = pivot[-1] * gains[-1]
+        left -= own[-1]
+        variances, rows = pivot[:1], pivot[1:, None]
+        if step:
+            old_variances, old_rows = passed  # type: ignore[has-type]
+            lowered = old_variances - old_rows[0] * (old_rows[0] * _skipping(inverse, step))
+            halves = [(old_variances, old_rows[1:]), (lowered, old_rows[1:] - old_rows[:1] * _skipping(gains, step))]
+            doubled = [jnp.concatenate(pair, axis=-2) for pair in zip(*halves)]
+            variances, rows = jnp.concatenate([doubled[0], variances]), jnp.concatenate([doubled[1], rows], axis=1)
+        passed = variances, rows
+        core = jnp.concatenate([core[1:, 1:], core[1:, 1:] - gains[:-1, None] * pivot[None, 1:]], axis=-2)
+    earlier = (rows[0] * _over(rows[0], variances, floors[:-1]) for variances, rows in halves)
+    return jnp.where(left < 0, 0, left), tuple(part.reshape(-1, lanes) for part in (*earlier, own))

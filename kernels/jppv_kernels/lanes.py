@@ -1,7 +1,6 @@
 """Control over what `jax.vmap` does to a kernel."""
 
 from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 import jax
@@ -16,25 +15,42 @@ def batch_last(kernel: Callable[..., Any]) -> Callable[..., Any]:
     Every enclosing `vmap` folds its axis into the lanes. Left alone, `vmap` would put that axis first, and the
     innermost loops would run over axes too short to vectorise.
     """
-    folded = custom_vmap(kernel)
 
-    @folded.def_vmap
-    def _fold(size: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
-        def fold(array: Array, mapped: bool) -> Array:
-            array = jnp.moveaxis(array if mapped else jnp.broadcast_to(array, (size, *array.shape)), 0, -2)
-            return array.reshape(*array.shape[:-2], -1)
+    def single(*arrays: Array) -> Any:
+        return jax.tree.map(lambda x: x[..., 0], kernel(*(array[..., None] for array in arrays)))
 
-        out = folded(*map(fold, arrays, batched))
+    point, lanes = custom_vmap(single), custom_vmap(lambda *arrays: kernel(*map(_stored, arrays)))
+
+    @point.def_vmap
+    def _first(size: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
+        out = lanes(*(jnp.moveaxis(x, 0, -1) for x in _all_mapped(size, batched, arrays)))
+        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), out), jax.tree.map(lambda _: True, out)
+
+    @lanes.def_vmap
+    def _further(size: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
+        out = lanes(*(jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], -1) for x in _all_mapped(size, batched, arrays)))
         out = jax.tree.map(lambda x: jnp.moveaxis(x.reshape(*x.shape[:-1], size, -1), -2, 0), out)
         return out, jax.tree.map(lambda _: True, out)
 
-    def single(run: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *arrays: jax.tree.map(lambda x: x[..., 0], run(*(array[..., None] for array in arrays)))
-
     # `custom_vmap` cannot be transposed, so derivatives go through the kernel as it is written.
-    point = jax.custom_jvp(wraps(kernel)(single(folded)))
-    point.defjvp(lambda primals, tangents: jax.jvp(single(kernel), primals, tangents))
-    return point
+    differentiable = jax.custom_jvp(lambda *arrays: point(*arrays))
+    differentiable.defjvp(lambda primals, tangents: jax.jvp(single, primals, tangents))
+    return differentiable
+
+
+def _all_mapped(size: int, batched: list[bool], arrays: tuple[Array, ...]) -> list[Array]:
+    return [x if mapped else jnp.broadcast_to(x, (size, *x.shape)) for x, mapped in zip(arrays, batched)]
+
+
+def _stored(array: Array) -> Array:
+    """The same array, computed once in this layout.
+
+    XLA would otherwise fuse whatever made it, with the transposition, into each of its many readers. It drops
+    barriers before it fuses, but it does not copy a gather.
+    """
+    flat = array.reshape(-1, array.shape[-1])
+    rows = jax.lax.optimization_barrier(jnp.arange(len(flat)))
+    return flat.at[rows].get(mode="promise_in_bounds").reshape(array.shape)
 
 
 @custom_vmap

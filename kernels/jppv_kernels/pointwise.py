@@ -25,7 +25,7 @@ def box(shape: Shape, points: int) -> Shape:
     for size in reversed(shape):
         pieces = -(-size // max(points, 1))
         length = -(-size // pieces)
-        block.append(min(size, -(-length // 8) * 8 if length > _LANES else length))
+        block.append(min(size, -(-length // _LANES) * _LANES if length > _LANES else length))
         points = points // size
     return tuple(reversed(block))
 
@@ -33,6 +33,11 @@ def box(shape: Shape, points: int) -> Shape:
 def window(axes: Axes, values: Sequence[Any]) -> tuple[Any, ...]:
     """Of one value for each axis of the grid, those for `axes`."""
     return tuple(values[axis] for axis in axes)
+
+
+def zeros(shapes: Sequence[jax.ShapeDtypeStruct]) -> list[Array]:
+    """Arrays with these shapes."""
+    return [jnp.zeros(x.shape, x.dtype) for x in shapes]
 
 
 def _largest(jaxpr: Jaxpr) -> int:
@@ -83,18 +88,19 @@ class Pointwise:
     def tile_points(self) -> int:
         """How many points to take at a time."""
         points = _TILE.get(jax.default_backend(), _LARGE_TILE) // self.scratch
-        return max(points, min(_LANES, 2**22 // self.scratch), 1)
+        return max(points // _LANES * _LANES, min(_LANES, 2**22 // self.scratch), 1)
 
-    def empty(self, shape: Shape) -> list[Array]:
-        """Arrays for the outputs over a grid."""
-        return [jnp.zeros(x.shape + window(along, shape), x.dtype) for x, along in zip(self.outputs, self.out_axes)]
+    def shapes(self, shape: Shape) -> tuple[jax.ShapeDtypeStruct, ...]:
+        """The output leaves' shapes over a grid."""
+        pairs = zip(self.outputs, self.out_axes)
+        return tuple(jax.ShapeDtypeStruct(x.shape + window(along, shape), x.dtype) for x, along in pairs)
 
     def run(self, shape: Shape, shared: list[Array], mapped: Sequence[Array], out: list[Array] | None = None) -> Any:
         """The output leaves over a grid, computed tile by tile and written over `out`."""
         tile = box(shape, self.tile_points())
         counts = [-(-size // length) for size, length in zip(shape, tile)]
         if prod(counts) == 1:
-            return self._tile(len(shape), shared, mapped)
+            return self.tile(len(shape), shared, mapped)
 
         def step(index: Array, out: list[Array]) -> list[Array]:
             # Slicing and updating both clamp, so a ragged last tile steps back and overlaps the one before.
@@ -107,12 +113,14 @@ class Pointwise:
                 pieces.append(jax.lax.dynamic_slice(x, corner, window(along, tile) + core))
             return [
                 jax.lax.dynamic_update_slice(whole, piece, (zero,) * (whole.ndim - len(along)) + window(along, starts))
-                for whole, piece, along in zip(out, self._tile(len(shape), shared, pieces), self.out_axes)
+                for whole, piece, along in zip(out, self.tile(len(shape), shared, pieces), self.out_axes)
             ]
 
-        return jax.lax.fori_loop(0, prod(counts), step, self.empty(shape) if out is None else out)
+        return jax.lax.fori_loop(0, prod(counts), step, out or zeros(self.shapes(shape)))
 
-    def _tile(self, rank: int, shared: list[Array], mapped: Sequence[Array]) -> list[Array]:
+    def tile(self, rank: int, shared: list[Array], mapped: Sequence[Array]) -> list[Array]:
+        """The output leaves over a grid with `rank` axes, all at once."""
+
         def point(*values: Array) -> list[Array]:
             return [jnp.asarray(x) for x in jax.core.eval_jaxpr(self._late, [], *shared, *values)]
 

@@ -23,15 +23,11 @@ def _split_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple
     return (left, right), (change, -change)
 
 
-def _pull(variance: Array, precision: Array) -> Array:
-    # Without data nothing is learnt, even under a flat prior, where the product is 0 * inf.
-    return jnp.where((precision == 0) & jnp.isinf(variance), 0, variance) * precision
-
-
 @jax.custom_jvp
 def prior_weight(variance: Array, precision: Array) -> Array:
     """The weight that a normal prior with this variance keeps against data with this precision."""
-    return 1 / (1 + _pull(variance, precision))
+    # Without data nothing is learnt, even under a flat prior, where the product is 0 * inf.
+    return 1 / (1 + jnp.where(precision == 0, 0, variance * precision))
 
 
 @prior_weight.defjvp
@@ -45,7 +41,8 @@ def _prior_weight_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -
 @jax.custom_jvp
 def posterior_variance(variance: Array, precision: Array) -> Array:
     """`1 / (1 / variance + precision)`, for a prior variance anywhere in [0, inf]."""
-    return 1 / (1 / variance + precision)
+    # Written through the weight, so that the two share one division.
+    return jnp.where(jnp.isinf(variance), 1 / precision, variance * prior_weight(variance, precision))
 
 
 @posterior_variance.defjvp
