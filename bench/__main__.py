@@ -5,13 +5,15 @@ import sys
 
 import jax
 
-from . import sweeps
+from . import process, sweeps
 from .timing import HEADER
 
 GROUPS = {
     "gaussian": sweeps.gaussian,
     "hierarchy": sweeps.hierarchy,
     "pooling": sweeps.pooling,
+    "cli": process.command_line,
+    "memory": process.memory,
 }
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from jppv_kernels.pointwise import Axes, Pointwise, Shape
 from . import _dataset
 from ._grid import Grid, require_alike
 from ._labels import Labels
-from ._layout import ZERO, Layout, edges
+from ._layout import ZERO, Layout, all_columns
 from ._limits import require_memory
 from ._model import Model
 from ._stream import Corner, Writer
@@ -99,7 +99,7 @@ def _as_slice(index: np.ndarray) -> Any:
 @lru_cache(maxsize=8)
 def _places(layout: Layout, widths: tuple[int, ...]) -> list[tuple[Any, Any]]:
     """For each part, the rows of a Dataset's terms that it fills, and which of its columns fill them."""
-    columns = layout.column(*edges(layout.k)).ravel()
+    columns = all_columns(layout)
     rows = np.argsort(columns, kind="stable")[np.count_nonzero(columns == ZERO) :]
     columns, places = columns[rows], []
     for width, end in zip(widths, accumulate(widths)):
@@ -139,7 +139,7 @@ class EveryTerm(Collector):
         require_alike(cases)
         self.example, (batch, inner) = cases[0], _batch(programs[0], model)
         self.labels = grid.labels.then(inner)
-        self.columns = _dataset.all_columns(self.example)
+        self.columns = all_columns(self.example.layout)
         stores = {
             name: Store(grid, [_dataset.summaries(d)[name] for d in cases], batch)
             for name in _dataset.summaries(self.example)

@@ -13,8 +13,8 @@ import xarray as xr
 
 from ._decomposition import Decomposition
 from ._labels import Labels, labels_of
-from ._layout import Dense, edges
-from ._limits import require_listable, require_memory
+from ._layout import Dense, all_columns, term_labels
+from ._limits import require_memory
 from ._results import Story
 
 FORMAT = 1
@@ -28,23 +28,8 @@ def is_separate(variables: tuple[str, ...]) -> bool:
 
 @lru_cache(maxsize=4)
 def term_index(variables: tuple[str, ...]) -> pd.Index:
-    """Every term's label, in the order of `edges`."""
-    labels = []
-    for name in variables:
-        subsets = [f"{name}|"]
-        for other in (v for v in variables if v != name):
-            subsets += [subsets[0] + other, *(f"{subset},{other}" for subset in subsets[1:])]
-        labels += subsets
-    index = pd.Index(labels, dtype=object, name="term")
-    if any("," in name or "|" in name for name in variables) and not index.is_unique:
-        raise ValueError(f"The ',' or '|' in the names {variables} give two terms one label. Rename a variable.")
-    return index
-
-
-def all_columns(d: Decomposition) -> np.ndarray:
-    """The column of each term of the Dataset."""
-    require_listable(len(d.variables), "Use shapley() or expansion(), and in a sweep pass them as `output`.")
-    return d.layout.column(*edges(len(d.variables))).ravel()
+    """The coordinate `term`."""
+    return pd.Index(term_labels(variables), dtype=object, name="term")
 
 
 def summaries(d: Decomposition) -> dict[str, Any]:
@@ -76,7 +61,7 @@ def labelled(data: dict[str, Any], labels: Labels, coords: dict[str, Any]) -> xr
 def to_dataset(d: Decomposition) -> xr.Dataset:
     """See `Decomposition.to_xarray`."""
     d, shape = jax.tree.map(np.asarray, d), np.shape(d.total)
-    columns = all_columns(d)
+    columns = all_columns(d.layout)
     require_memory(len(columns) * (16 * prod(shape) + LABEL_BYTES), "The Dataset", "Convert a smaller batch.")
     return assemble(d, d.labels.fit(shape), summaries(d), np.moveaxis(d.take(columns), -1, 0))
 

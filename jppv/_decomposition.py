@@ -64,6 +64,8 @@ class Decomposition(eqx.Module):
     measures: dict[str, Values] = eqx.field(default_factory=dict)
     labels: Labels = eqx.field(static=True, default=Labels())
 
+    __getattribute__ = object.__getattribute__  # as in `Model`
+
     @property
     def diagnostics(self) -> dict[str, Any]:
         """How the result was got: its `method`, and what that method measured of its own error."""

@@ -14,6 +14,8 @@ import numpy as np
 
 from jppv_kernels.subsets import spread, squeeze
 
+from ._limits import require_listable
+
 ZERO = -1  # the column of a term that is proven zero
 
 
@@ -89,3 +91,22 @@ class Chain(Layout):
     @staticmethod
     def _pair(variable: Any, nearest: Any, xp: ModuleType) -> Any:
         return xp.where(variable < nearest, nearest * (nearest - 1) // 2 + variable, ZERO)
+
+
+def all_columns(layout: Layout) -> np.ndarray:
+    """The column of every edge, in the order of `edges`."""
+    require_listable(layout.k, "Use shapley() or expansion(), and in a sweep pass them as `output`.")
+    return layout.column(*edges(layout.k)).ravel()
+
+
+def term_labels(variables: tuple[str, ...]) -> list[str]:
+    """A label such as "mu|nu,tau" for every edge, in the order of `edges`."""
+    labels = []
+    for name in variables:
+        subsets = [f"{name}|"]
+        for other in (v for v in variables if v != name):
+            subsets += [subsets[0] + other, *(f"{subset},{other}" for subset in subsets[1:])]
+        labels += subsets
+    if any("," in name or "|" in name for name in variables) and len(set(labels)) < len(labels):
+        raise ValueError(f"The ',' or '|' in the names {variables} give two terms one label. Rename a variable.")
+    return labels

@@ -57,6 +57,9 @@ class Model(eqx.Module):
     variables: eqx.AbstractVar[tuple[str, ...]]
     labels: Labels = eqx.field(static=True, default=Labels(), kw_only=True, repr=False)
 
+    # Equinox wraps each method in a pytree whenever it is looked up, which would dominate a small call.
+    __getattribute__ = object.__getattribute__
+
     @abc.abstractmethod
     def point(self, context: Context) -> tuple[Decomposition, Any]:
         """The decomposition for traced inputs with no batch axes, and whether it can be trusted."""

@@ -17,7 +17,7 @@ from ._decompose import require_model
 from ._decomposition import Decomposition
 from ._evaluate import evaluate, nan_unless, with_labels
 from ._grid import Grid, read_grid, require_alike
-from ._layout import Dense, edges
+from ._layout import Dense, all_columns
 from ._limits import require_memory
 from ._model import Model
 from ._precision import computing_in, eager_dtype, in_transform, traced_dtype
@@ -36,7 +36,7 @@ def _map(
 
 def _dense(d: Decomposition) -> Decomposition:
     k = len(d.variables)
-    return dataclasses.replace(d, parts=(d.take(d.layout.column(*edges(k)).ravel()),), layout=Dense(k))
+    return dataclasses.replace(d, parts=(d.take(all_columns(d.layout)),), layout=Dense(k))
 
 
 def over_grid(model: Model, grid: Any, *, key: Array | None = None) -> Decomposition:

@@ -47,9 +47,7 @@ class Plan:
                 options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
 
         def compute(shared: list[Any], mapped: list[Any], out: list[Any]) -> list[Any]:
-            return (
-                self.program.run(chunk, shared, mapped, out) if tiled else self.program.tile(len(chunk), shared, mapped)
-            )
+            return self.program.run(chunk, shared, mapped, out) if tiled else self.program.tile(chunk, shared, mapped)
 
         # The outputs go in to be written over: fresh ones would cost a page fault every 4 kB.
         jitted = jax.jit(compute, donate_argnums=2, keep_unused=True, compiler_options=options)

@@ -60,20 +60,20 @@ def _terms(covariance: Float[Array, "k+1 k+1 lanes"]) -> tuple[Array, tuple[Arra
     floors = negligible(covariance.dtype, k) * jnp.stack([covariance[i, i] for i in range(k)])[:, None]
     core, left = covariance[:k, :, None], covariance[k, k]
     halves: list[tuple[Array, Array]] = []
+    variances = rows = covariance  # no variable is passed yet
     for step in range(k):
         pivot = core[0]
         inverse = _over(1, pivot[0], floors[step])
         gains = pivot[1:] * inverse[None]
         own = pivot[-1] * gains[-1]
         left -= own[-1]
-        variances, rows = pivot[:1], pivot[1:, None]
-        if step:
-            old_variances, old_rows = passed  # type: ignore[has-type]
-            lowered = old_variances - old_rows[0] * (old_rows[0] * _skipping(inverse, step))
-            halves = [(old_variances, old_rows[1:]), (lowered, old_rows[1:] - old_rows[:1] * _skipping(gains, step))]
-            doubled = [jnp.concatenate(pair, axis=-2) for pair in zip(*halves)]
-            variances, rows = jnp.concatenate([doubled[0], variances]), jnp.concatenate([doubled[1], rows], axis=1)
-        passed = variances, rows
+        if step == 0:
+            variances, rows = pivot[:1], pivot[1:, None]
+        else:
+            lowered = variances - rows[0] * (rows[0] * _skipping(inverse, step))
+            halves = [(variances, rows[1:]), (lowered, rows[1:] - rows[:1] * _skipping(gains, step))]
+            variances, rows = (jnp.concatenate(pair, axis=-2) for pair in zip(*halves))
+            variances, rows = jnp.concatenate([variances, pivot[:1]]), jnp.concatenate([rows, pivot[1:, None]], axis=1)
         core = jnp.concatenate([core[1:, 1:], core[1:, 1:] - gains[:-1, None] * pivot[None, 1:]], axis=-2)
     earlier = (rows[0] * _over(rows[0], variances, floors[:-1]) for variances, rows in halves)
     return jnp.where(left < 0, 0, left), tuple(part.reshape(-1, lanes) for part in (*earlier, own))

@@ -100,7 +100,7 @@ class Pointwise:
         tile = box(shape, self.tile_points())
         counts = [-(-size // length) for size, length in zip(shape, tile)]
         if prod(counts) == 1:
-            return self.tile(len(shape), shared, mapped)
+            return self.tile(shape, shared, mapped)
 
         def step(index: Array, out: list[Array]) -> list[Array]:
             # Slicing and updating both clamp, so a ragged last tile steps back and overlaps the one before.
@@ -113,24 +113,26 @@ class Pointwise:
                 pieces.append(jax.lax.dynamic_slice(x, corner, window(along, tile) + core))
             return [
                 jax.lax.dynamic_update_slice(whole, piece, (zero,) * (whole.ndim - len(along)) + window(along, starts))
-                for whole, piece, along in zip(out, self.tile(len(shape), shared, pieces), self.out_axes)
+                for whole, piece, along in zip(out, self.tile(tile, shared, pieces), self.out_axes)
             ]
 
         return jax.lax.fori_loop(0, prod(counts), step, out or zeros(self.shapes(shape)))
 
-    def tile(self, rank: int, shared: list[Array], mapped: Sequence[Array]) -> list[Array]:
-        """The output leaves over a grid with `rank` axes, all at once."""
+    def tile(self, shape: Shape, shared: list[Array], mapped: Sequence[Array]) -> list[Array]:
+        """The output leaves over a grid, all at once."""
 
         def point(*values: Array) -> list[Array]:
             return [jnp.asarray(x) for x in jax.core.eval_jaxpr(self._late, [], *shared, *values)]
 
-        fn = point
-        for axis in reversed(range(rank)):
+        # Batching a loop is slow to trace, so an axis of length 1 is indexed away instead.
+        fn, long = point, [axis for axis, size in enumerate(shape) if size != 1]
+        for axis in reversed(long):
             in_axes = tuple(0 if axis in along else None for along in self.axes)
             if 0 in in_axes:
                 out_axes = [x.ndim if axis in along else None for x, along in zip(self.outputs, self.out_axes)]
                 fn = jax.vmap(fn, in_axes, out_axes)
-        return fn(*mapped)
+        out = fn(*(x[tuple(slice(None) if a in long else 0 for a in along)] for x, along in zip(mapped, self.axes)))
+        return [x.reshape(like.shape) for x, like in zip(out, self.shapes(shape))]
 
 
 def points_first(leaf: Any, along: Axes, shape: Shape) -> Any:

@@ -41,8 +41,7 @@ def _prior_weight_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -
 @jax.custom_jvp
 def posterior_variance(variance: Array, precision: Array) -> Array:
     """`1 / (1 / variance + precision)`, for a prior variance anywhere in [0, inf]."""
-    # Written through the weight, so that the two share one division.
-    return jnp.where(jnp.isinf(variance), 1 / precision, variance * prior_weight(variance, precision))
+    return 1 / (1 / variance + precision)
 
 
 @posterior_variance.defjvp

@@ -1,0 +1,59 @@
+"""Whole processes: the README's sweep from the command line, and the peak memory of a large sweep."""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from .timing import Row, compare
+
+ROOT = Path(__file__).parent.parent
+_BARE = "import jax, xarray; jax.jit(lambda x: x + 1)(1.0).block_until_ready()"
+_PEAK = """
+import resource, numpy as np, jppv
+from bench import sweeps
+{}
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+"""
+# For each case: its sweep at a given size, two sizes, and the bytes of result that each unit of size adds.
+_SWEEPS = {
+    "Gaussian, K = 6": (
+        "jppv.sweep(sweeps.gaussian_line(6)[2], {{'h': np.linspace(0, 1, {})}})",
+        2**18,
+        2**20,
+        195 * 8,
+    ),
+    "NormalHierarchy": (
+        "a = np.arange(1, 257); grid = {{'n': range({}), 'level_sd.mu': a, 'level_sd.nu': a}}; "
+        "jppv.sweep(sweeps.hierarchy_model(), grid)",
+        256,
+        1024,
+        4 * 8 * 256**2,
+    ),
+}
+
+
+def python(*arguments: str) -> str:
+    """What a fresh interpreter prints."""
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT, check=True, capture_output=True, text=True).stdout
+
+
+def command_line() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        ours = partial(python, "-m", "jppv", "sweep", "configs/eight_schools.toml", "--out", f"{folder}/out.nc")
+        yield compare(
+            "jppv sweep configs/eight_schools.toml",
+            ours,
+            "imports and one jit",
+            partial(python, "-c", _BARE),
+            at_most=3,
+        )
+
+
+def memory() -> Iterator[Row]:
+    for case, (code, small, large, unit) in _SWEEPS.items():
+        low, high = (int(python("-c", _PEAK.format(code.format(size)))) for size in (small, large))
+        label = f"{case}, {(low - small * unit) / 2**20:.0f} MiB constant"
+        yield Row(label, "peak memory's growth over the result's", (high - low) / ((large - small) * unit), 1.25, True)

@@ -1,0 +1,5 @@
+"""`python -m jppv`."""
+
+from ._cli import main
+
+main()

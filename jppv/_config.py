@@ -1,0 +1,131 @@
+"""TOML configs: a model, its data and inputs, and a grid."""
+
+import dataclasses
+import hashlib
+import inspect
+import tomllib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import jppv
+
+from ._datafile import read_columns
+from ._limits import require_memory
+from ._model import Model
+from ._names import unknown
+
+_SPACINGS = {"linear": np.linspace, "log": np.geomspace}
+
+
+class Config(NamedTuple):
+    """What a config describes, with a fingerprint of its text and data."""
+
+    model: Model
+    grid: dict[str, Any]
+    text: str
+    fingerprint: str
+
+
+def _only(table: Any, where: str, known: Collection[str], required: Collection[str] = ()) -> None:
+    if not isinstance(table, dict):
+        raise ValueError(f"{where} must be a table of keys and values; got {table!r}.")
+    for key in table:
+        if key not in known:
+            raise unknown(f"key in {where}:", key, known)
+    if missing := [key for key in required if key not in table]:
+        raise ValueError(f"Add {', '.join(map(repr, missing))} to {where}.")
+
+
+def _value(name: str, value: Any) -> Any:
+    """An input. A table with a `family` is that NumPyro distribution."""
+    if not isinstance(value, dict):
+        return value
+    entries = {key: _value(f"{name}.{key}", entry) for key, entry in value.items()}
+    if (family := entries.pop("family", None)) is None:
+        return entries
+    from numpyro import distributions
+
+    if family not in (families := [name for name in distributions.__all__ if name[0].isupper()]):
+        raise unknown(f"family for {name}:", family, families)
+    arguments = inspect.signature(make := getattr(distributions, family)).parameters
+    required = [key for key, argument in arguments.items() if argument.default is argument.empty]
+    _only(entries, f"{name} ({family})", [key for key in arguments if key != "validate_args"], required)
+    try:
+        return make(**{key: np.array(x, float) if isinstance(x, list) else x for key, x in entries.items()})
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"`{name}` has a bad parameter: {error}") from None
+
+
+def _axes(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, axis in table.items():
+        name, where = prefix + key, f"[grid] {prefix}{key}"
+        if not isinstance(axis, dict):
+            yield name, axis
+        elif "labels" in axis:
+            _only(axis, where, ["labels"])
+            yield name, _value(name, axis["labels"])
+        elif not axis.keys() & {"start", "stop", "points"}:  # TOML reads an unquoted dotted name as nested tables
+            yield from _axes(axis, f"{name}.")
+        else:
+            _only(axis, where, ["start", "stop", "points", "spacing"], ["start", "stop", "points"])
+            start, stop, points, spacing = axis["start"], axis["stop"], axis["points"], axis.get("spacing", "linear")
+            if not isinstance(spacing, str) or spacing not in _SPACINGS:
+                raise unknown(f"spacing for {where}:", spacing, _SPACINGS)
+            if not isinstance(points, int) or points < 1 or not all(isinstance(x, int | float) for x in (start, stop)):
+                raise ValueError(f"{where} needs numbers for `start` and `stop`, and a whole number of `points`.")
+            if spacing == "log" and min(start, stop) <= 0:
+                raise ValueError(f"{where} has log spacing, so `start` and `stop` must be positive.")
+            require_memory(16 * points, where, "Use fewer points.")
+            yield name, _SPACINGS[spacing](start, stop, points)  # type: ignore[operator]
+
+
+def _model_class(name: Any) -> Any:
+    classes = {name: getattr(jppv.models, name) for name in jppv.models.__all__}
+    classes |= {"Gaussian": jppv.Gaussian, "LinearGaussian": jppv.LinearGaussian}
+    if not isinstance(name, str) or name not in classes:
+        raise unknown("model", name, classes)
+    return classes[name]
+
+
+def load(path: Path, data_file: Path | None = None) -> Config:
+    """Read a config. `data_file` replaces the file that it names."""
+    text = path.read_text(encoding="utf-8-sig")
+    try:
+        config = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path} is not valid TOML: {error}") from None
+    _only(config, str(path), ["model", "data", "inputs", "grid"], ["model"])
+    for section in ("data", "inputs", "grid"):
+        if not isinstance(config.setdefault(section, {}), dict):
+            raise ValueError(f"`{section}` must be a table, headed [{section}].")
+    make, data = _model_class(config["model"]), config["data"]
+    fields = {field.name: field for field in dataclasses.fields(make) if field.repr}
+    required = [name for name, field in fields.items() if field.default is dataclasses.MISSING]
+    known, sources = list(fields), list(fields)
+    if data and hasattr(make, "from_data"):
+        summaries = ("n", "ybar", "yvar")  # which `from_data` works out
+        sources = [name for name in inspect.signature(make.from_data).parameters if name != "inputs"]
+        known = [name for name in dict.fromkeys(known + sources) if name not in summaries]
+        required, make = (
+            [name for name in required if name not in (*summaries, "exposure")] + sources[:1],
+            make.from_data,
+        )
+
+    _only(data, "[data]", ["file", *sources], ["file"] if data and data_file is None else [])
+    if not all(isinstance(entry, str) for entry in data.values()):
+        raise ValueError("Each entry of [data] is text: the file's name, or a column's, as in y = \"score\".")
+    names = {name: column for name, column in data.items() if name != "file"}
+    if (data or data_file) and not names:
+        raise ValueError(f'{path} reads no column from the data. Under [data], add a line such as y = "score".')
+    if both := names.keys() & config["inputs"].keys():
+        raise ValueError(f"{both.pop()!r} is under both [data] and [inputs]. Remove one.")
+    _only(config["inputs"], "[inputs]", known, [name for name in required if name not in names])
+    columns = read_columns(data_file or path.parent / data["file"], list(names.values())) if names else {}
+
+    inputs = {name: _value(name, value) for name, value in config["inputs"].items()}
+    model = make(**inputs, **{name: columns[column] for name, column in names.items()})
+    digest = hashlib.sha256(b"".join([text.encode(), *(column.tobytes() for column in columns.values())]))
+    return Config(model, dict(_axes(config["grid"])), text, digest.hexdigest())
