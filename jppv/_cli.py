@@ -1,5 +1,6 @@
 """The command line. JAX loads only once a command runs."""
 
+import atexit
 import gc
 import sys
 from enum import StrEnum
@@ -30,6 +31,12 @@ class Format(StrEnum):
     table = "table"
     json = "json"
     csv = "csv"
+
+
+def _collect_rarely() -> None:
+    """Importing and tracing make millions of objects and little garbage; collecting would add a fifth to a run."""
+    gc.set_threshold(10**6)
+    atexit.register(gc.freeze)
 
 
 def _compile_quickly() -> None:
@@ -89,12 +96,9 @@ def sweep(
 
 def main() -> None:
     """Run a command, and report a user's mistake in one line with status 1."""
-    # Importing and tracing make millions of objects and little garbage, and collecting would add a fifth to a run.
-    gc.set_threshold(10**6)
+    _collect_rarely()
     try:
         app()
     except (ValueError, OSError) as error:
         named = isinstance(error, OSError) and error.filename
         sys.exit(f"error: {error.filename}: {error.strerror}." if named else f"error: {error}")  # type: ignore[union-attr]
-    finally:
-        gc.freeze()

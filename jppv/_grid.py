@@ -11,8 +11,9 @@ from ._decomposition import Decomposition
 from ._domains import as_numbers
 from ._evaluate import Varying
 from ._labels import Labels
+from ._limits import require_memory
 from ._model import Model
-from ._precision import is_traced
+from ._precision import is_float, is_traced
 
 
 class Choice(NamedTuple):
@@ -88,13 +89,17 @@ def _axis(model: Model, name: str, axis: Any) -> tuple[np.ndarray | None, Any]:
             raise ValueError(f"The grid's axis {name!r} is empty.")
         alike = all(isinstance(value, np.ndarray) and value.shape == values[0].shape for value in values)
         return _coordinate(list(axis)), np.stack(values) if alike else values
-    numbers = as_numbers(
-        name, np.arange(axis.start, axis.stop, axis.step) if isinstance(axis, range) else axis, integers=True
-    )
+    if isinstance(axis, range):
+        require_memory(24 * len(axis), f"The grid's axis {name!r}", "Use fewer points.")
+        axis = np.arange(axis.start, axis.stop, axis.step)
+    numbers = as_numbers(name, axis, integers=True)
     if numbers.ndim == 0 or len(numbers) == 0:
         raise ValueError(f"The grid's axis {name!r} must be a sequence of one or more values; got {axis!r:.80}.")
     coordinate = None if is_traced(numbers) else numbers if numbers.ndim == 1 else np.arange(len(numbers))
-    return coordinate, model.convert(name, numbers)
+    # Whole numbers stay integers only for an input that is one, such as an index.
+    current = model.arrays().get(name)
+    whole = current is not None and not is_float(current)
+    return coordinate, model.convert(name, numbers if whole else as_numbers(name, numbers))
 
 
 def read_grid(model: Model, grid: Any) -> Grid:

@@ -36,11 +36,14 @@ class Spec(NamedTuple):
 
     domain: Domain | None
     rank: int | None = 0
+    by_name: bool = False  # whether it is a mapping of such inputs
 
 
-def given(domain: Domain | None, rank: int | None = 0, *, kw_only: bool = True, **field: Any) -> Any:
+def given(
+    domain: Domain | None, rank: int | None = 0, *, by_name: bool = False, kw_only: bool = True, **field: Any
+) -> Any:
     """Declare a field of a model to be an input."""
-    return eqx.field(metadata={"input": Spec(domain, rank)}, kw_only=kw_only, **field)
+    return eqx.field(metadata={"input": Spec(domain, rank, by_name)}, kw_only=kw_only, **field)
 
 
 @cache
@@ -111,7 +114,7 @@ class Model(eqx.Module):
 
     def convert(self, name: str, value: Any) -> Any:
         """A value for this input, in the form that the model stores."""
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and self.spec(name).by_name and "." not in name:
             return {key: self.convert(f"{name}.{key}", entry) for key, entry in value.items()}
         optional = value is None and type(self).__dataclass_fields__[name.partition(".")[0]].default is None
         return value if optional or _priors.is_distribution(value) else as_numbers(name, value)

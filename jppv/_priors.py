@@ -57,4 +57,5 @@ def support(prior: Any) -> tuple[Any, Any]:
         for transform in prior.transforms:
             ends = transform(ends)
         return ends.min(), ends.max()
-    return getattr(prior.support, "lower_bound", -np.inf), getattr(prior.support, "upper_bound", None)
+    bounds = getattr(prior.support, "base_constraint", prior.support)
+    return getattr(bounds, "lower_bound", -np.inf), getattr(bounds, "upper_bound", None)

@@ -34,7 +34,7 @@ class NormalHierarchy(Model):
     """
 
     levels: tuple[str, ...] = eqx.field(static=True, kw_only=True, converter=partial(distinct_names, "levels"))
-    level_sd: Mapping[str, Input] = given(SPREAD)
+    level_sd: Mapping[str, Input] = given(SPREAD, by_name=True)
     prior_mean: Input = given(REAL)
     noise_sd: Input = given(POSITIVE)
     n: Input = given(NON_NEGATIVE)

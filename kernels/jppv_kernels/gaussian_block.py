@@ -7,6 +7,7 @@ any number of predictions share them.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 
 import jax
@@ -22,14 +23,20 @@ def whitener(covariance: Float[Array, "d d"]) -> Float[Array, "d d"]:
     return whiten(covariance, jnp.diagonal(covariance), negligible(covariance.dtype, len(covariance)))
 
 
+@jax.jit
+@partial(jax.vmap, in_axes=(0, None))
+def _orthonormal(rows: Array, variances: Array) -> Array:
+    return matmul(whiten(matmul(rows, rows.T), variances, negligible(rows.dtype, len(rows))), rows)
+
+
 def bases(factor: Float[Array, "d r"], sizes: Sequence[int]) -> list[Array]:
     """For variable j, orthonormal rows for what it adds to each subset of the earlier ones: (2^j, size, r)."""
-    variances, floor = jnp.sum(factor**2, axis=1), negligible(factor.dtype, len(factor))
-    rest, found = factor[None], []
+    variances, rest, found = jnp.sum(factor**2, axis=1), factor[None], []
     for size, end in zip(sizes, accumulate(sizes)):
         block, rest = rest[:, :size], rest[:, size:]
-        whiten_each = jax.vmap(whiten, (0, None, None))
-        basis = matmul(whiten_each(matmul(block, block.mT), variances[end - size : end], floor), block)
+        basis = _orthonormal(block, variances[end - size : end])
+        if size > 1:  # nearly dependent rows come out only roughly orthogonal, which a second pass mends
+            basis = _orthonormal(basis, jnp.ones(size, basis.dtype))
         found.append(basis)
         rest = jnp.concatenate([rest, rest - matmul(matmul(rest, basis.mT), basis)])
     return found

@@ -49,7 +49,9 @@ class Rule(NamedTuple):
 
     def nodes(self, size: int, block: Any = 0) -> tuple[Array, Array]:
         """The positions and weights of one block of `size` nodes."""
-        grown = jnp.exp(self.first + self.step * (block * size + jnp.arange(size)).astype(self.step.dtype))
+        grown = jnp.exp(
+            self.first + self.step * (block * size + jnp.arange(size, dtype=jnp.int32)).astype(self.step.dtype)
+        )
         return self.centre + self.width / 2 * (grown - 1 / grown), self.step * self.width / 2 * (grown + 1 / grown)
 
 

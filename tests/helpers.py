@@ -1,0 +1,82 @@
+"""Example models, and checks that hold for every engine."""
+
+from itertools import combinations
+
+import numpy as np
+import numpyro.distributions as dist
+
+import jppv
+from jppv import models
+
+SCHOOLS = dict(y=[28, 8, -3, 7, -1, 1, 18, 12], se=[15, 10, 16, 11, 9, 11, 10, 18], prior_mean=0, prior_sd=5)
+
+
+def edges(variables):
+    """Every (name, given)."""
+    for name in variables:
+        others = [v for v in variables if v != name]
+        for size in range(len(variables)):
+            yield from ((name, given) for given in combinations(others, size))
+
+
+def terms_of(d):
+    return {edge: d.term(*edge) for edge in edges(d.variables)}
+
+
+def differences(variables, explained):
+    """Every term, from a function that gives v(S)."""
+    return {(name, given): explained({*given, name}) - explained(set(given)) for name, given in edges(variables)}
+
+
+def assert_terms(d, expected, *, rtol=0.0, atol=0.0):
+    for edge, value in expected.items():
+        np.testing.assert_allclose(d.term(*edge), np.asarray(value, float), rtol=rtol, atol=atol, err_msg=str(edge))
+
+
+def assert_same(first, second, rtol=1e-12, atol=0.0):
+    assert first.variables == second.variables
+    for name in ("mean", "total", "residual"):
+        np.testing.assert_allclose(getattr(first, name), getattr(second, name), rtol=rtol, atol=atol, err_msg=name)
+    assert_terms(first, terms_of(second), rtol=rtol, atol=atol)
+
+
+def assert_conserved(d, rtol=1e-12):
+    every = d.orderings()
+    assert (np.asarray(every.terms) >= 0).all() and (np.asarray(d.residual) >= 0).all()
+    sums = np.asarray(every.terms).sum(-1) + np.asarray(every.residual)[..., None]
+    np.testing.assert_allclose(sums, np.broadcast_to(np.asarray(d.total)[..., None], sums.shape), rtol=rtol)
+
+
+def covariance(size, seed=0):
+    factor = np.random.default_rng(seed).normal(size=(size, size))
+    return factor @ factor.T + np.eye(size)
+
+
+def hierarchy(depth=2, **changes):
+    levels = ("mu", "nu", *(f"level{i}" for i in range(2, depth)))[:depth]
+    spreads = {name: 2.0 + i for i, name in enumerate(levels)}
+    inputs = dict(levels=levels, level_sd=spreads, prior_mean=0.1, noise_sd=1.5, n=10, ybar=0.4)
+    return models.NormalHierarchy(**inputs | changes)
+
+
+def schools(**changes):
+    return models.PartialPooling(**SCHOOLS | dict(tau_prior=dist.HalfCauchy(5.0), group=0, se_new=15) | changes)
+
+
+_GAMMA = dict(prior_shape=2.5, prior_rate=0.5)
+# For each kind of model: a function that builds one from a positive number, of which every verb is then a function.
+FAMILIES = {
+    "Normal": lambda x: models.Normal(prior_mean=1, prior_sd=x, noise_sd=2, n=5, ybar=3),
+    "BetaBinomial": lambda x: models.BetaBinomial(alpha=x, beta=1, n=20, ybar=0.35, trials=10),
+    "PoissonGamma": lambda x: models.PoissonGamma(**_GAMMA, n=x, ybar=3.25),
+    "NormalGamma": lambda x: models.NormalGamma(prior_mean=0, prior_count=x, **_GAMMA, n=10, ybar=1.5, yvar=0.8),
+    "BinomialPoissonGamma": lambda x: models.BinomialPoissonGamma(p=0.3, **_GAMMA, n=x, ybar=3),
+    "TwoPoisson": lambda x: models.TwoPoisson(prior_shape1=2, prior_shape2=3, prior_rate=1, exposure=x, y1=7, y2=1),
+    "NormalHierarchy": lambda x: hierarchy(level_sd={"mu": x, "nu": 3}),
+    "deep NormalHierarchy": lambda x: hierarchy(5, noise_sd=x),
+    "PartialPooling": lambda x: schools(prior_sd=x),
+    "new PartialPooling": lambda x: schools(prior_sd=x, group=None),
+    "Gaussian": lambda x: jppv.Gaussian(covariance(4) + x * covariance(4, 1), ("a", "b", "c")),
+    "vector Gaussian": lambda x: jppv.Gaussian(x * covariance(5), ("a", "b"), sizes=(3, 1)),
+    "LinearGaussian": lambda x: jppv.LinearGaussian([1, 2, -1], x * covariance(3), 1, ("a", "b"), (1, 2)),
+}

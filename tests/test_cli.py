@@ -1,0 +1,148 @@
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import jppv
+from jppv import _cli
+from jppv._config import load
+from jppv._datafile import read_columns
+
+from .helpers import assert_same, schools
+
+CONFIGS = Path(__file__).parent.parent / "configs"
+NORMAL = 'model = "Normal"\n[data]\nfile = "y.csv"\ny = "score"\n[inputs]\nprior_mean = 0\nprior_sd = 1\nnoise_sd = 1\n'
+POOLING = 'model = "PartialPooling"\n[inputs]\ny = [1, 2]\nse = 1\nprior_mean = 0\nprior_sd = 1\ntau_prior = '
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Run a command on a config in this process, and return what it printed, or its error."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(_cli, "_compile_quickly", lambda: None)
+    monkeypatch.setattr(_cli, "_collect_rarely", lambda: None)
+    Path("y.csv").write_text("score\n1\n2\n3\n")
+
+    def run(command, text, *options):
+        Path("model.toml").write_text(text)
+        monkeypatch.setattr(sys, "argv", ["jppv", command, "model.toml", *options])
+        with pytest.raises(SystemExit) as stop:
+            _cli.main()
+        return stop.value.code or capsys.readouterr().out
+
+    return run
+
+
+def test_the_readmes_sweep(tmp_path):
+    command = [sys.executable, "-m", "jppv", "sweep", CONFIGS / "eight_schools.toml"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "1,089 decompositions" in done.stdout and "Traceback" not in done.stderr
+    with xr.open_dataset(tmp_path / "eight_schools.nc") as ds:
+        centre = ds.sel({"prior_sd": 5, "tau_prior.scale": 5}, method="nearest")
+        assert_same(jppv.Decomposition.from_xarray(centre), jppv.decompose(schools()), rtol=1e-8)
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.toml")), ids=lambda path: path.stem)
+def test_every_config_loads(path):
+    config = load(path)
+    for name in config.grid:
+        config.model.input(name)
+    assert config.grid and np.all(jppv.decompose(config.model).total > 0)
+
+
+def test_formats_and_other_data(run):
+    assert "not knowing the mean" in run("decompose", NORMAL)
+    found = json.loads(run("decompose", NORMAL, "--format", "json"))
+    assert (found["mean"], found["total"], found["residual"], found["terms"]) == (1.5, 1.25, 1, {"mu|": 0.25})
+    Path("other.csv").write_text("score\n4\n")
+    rows = dict(csv.reader(run("decompose", NORMAL, "--format", "csv", "--data", "other.csv").splitlines()))
+    assert (rows["mean"], rows["mu|"]) == ("2.0", "0.5")
+
+
+def test_names_stay_text_and_infinity_is_valid_json(run):
+    text = 'model = "Gaussian"\n[inputs]\ncovariance = [[1, 1], [1, 2]]\nvariables = ["=1+1"]'
+    assert "'=1+1|,1.0" in run("decompose", text, "--format", "csv")
+    text = 'model = "Normal"\n[inputs]\nprior_mean = 0\nprior_sd = inf\nnoise_sd = 1\nn = 0\nybar = 0'
+    assert json.loads(run("decompose", text, "--format", "json"))["total"] == "inf"
+
+
+def test_a_sweep_replaces_only_its_own_result(run):
+    text = NORMAL + "[grid]\nn = [1, 2]\nprior_sd.labels = { low = 1, high = 9 }\n"
+    assert "4 decompositions" in run("sweep", text) and "4 decompositions" in run("sweep", text)
+    before = Path("model.nc").read_bytes()
+    assert "--overwrite" in run("sweep", text.replace("[1, 2]", "[3]")) and "--overwrite" in run(
+        "sweep", text, "--out", "y.csv"
+    )
+    assert "`n` must be" in run("sweep", text.replace("[1, 2]", "[-3]"), "--overwrite")
+    assert Path("model.nc").read_bytes() == before
+    assert "2 decompositions" in run("sweep", text.replace("[1, 2]", "[3]"), "--overwrite")
+    assert sorted(path.name for path in Path().iterdir()) == ["model.nc", "model.toml", "y.csv"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (NORMAL.replace("Normal", "Nromal"), "Did you mean 'Normal'"),
+        (NORMAL.replace("prior_sd", "prior_std"), "Did you mean 'prior_sd'"),
+        (NORMAL.replace("[inputs]", "[input]"), "Did you mean 'inputs'"),
+        (NORMAL.replace("noise_sd = 1", ""), "Add 'noise_sd' to [inputs]"),
+        (NORMAL.replace("noise_sd = 1", "noise_sd = -1"), "`noise_sd` must be positive"),
+        (NORMAL.replace("noise_sd = 1", "noise_sd = "), "not valid TOML"),
+        (NORMAL.replace('"score"', '"scores"'), "Did you mean 'score'"),
+        (NORMAL.replace("y.csv", "z.csv"), "z.csv: No such file"),
+        (NORMAL, "has no [grid]"),
+        (NORMAL + "[grid]\nm = [1]", "Unknown input 'm'"),
+        (NORMAL + "[grid]\nn = { start = 1, stop = 2, point = 3 }", "Did you mean 'points'"),
+        (NORMAL + '[grid]\nn = { start = 0, stop = 2, points = 3, spacing = "log" }', "must be positive"),
+        (NORMAL + "[grid]\nn = { start = 0, stop = 2, points = 10_000_000_000_000 }", "GiB"),
+        (POOLING + '{ family = "Halfcauchy", scale = 1 }', "Did you mean 'HalfCauchy'"),
+        (POOLING + '{ family = "HalfCauchy", scael = 1 }', "Did you mean 'scale'"),
+        (POOLING + '{ family = "HalfCauchy", scale = -1 }', "tau_prior"),
+        (POOLING + '{ family = "HalfCauchy", scale = "wide" }', "tau_prior"),
+    ],
+)
+def test_mistakes_get_one_line(run, text, message):
+    error = run("sweep", text)
+    assert error.startswith("error: ") and message in error and "\n" not in error
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"y,se\n1.5,2\n-1200,0.25\n",
+        b"\xef\xbb\xbfY, SE \r\n1.5, 2\r\n\r\n-1200,.25\r\n,\r\n",
+        b"Results for y and se\n\nname;y;se\nJos\xe9;1,5;2\nB;-1.200,0;0,25\n",
+        b'se\tnote\ty\n2\t"a, b"\t1.5\n2.5E-1\t\t-1,200\n',
+        b'y,se\n"1,5",2\n-1200,"0,25"\n',
+        b"  y    se\n  1.5  2\n  \xe2\x88\x921200 0.25\n",
+    ],
+)
+def test_files_as_people_save_them(tmp_path, content):
+    (tmp_path / "data.csv").write_bytes(content)
+    found = read_columns(tmp_path / "data.csv", ["y", "se"])
+    np.testing.assert_array_equal([found["y"], found["se"]], [[1.5, -1200], [2, 0.25]])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("y,se\n1,\n", "line 2, column 'se': the cell is empty"),
+        ("y,se\n1,2\nNaN,2\n", "line 3, column 'y': 'nan' is not a number"),
+        ("y;se\n1.234;2\n", "decimal mark or a thousands mark"),
+        ('y,se\n"1,234",2\n', "decimal mark or a thousands mark"),
+        ("y;se\n1.5;2,5\n", "another decimal mark"),
+        ("y,se\n1,5,2\n", "3 cells stand under 2"),
+        ("y,se,Y\n1,2,3\n", "more than one column 'y'"),
+        ("y,se\n", "no rows"),
+        ("", "empty"),
+    ],
+)
+def test_files_that_cannot_be_read_safely(tmp_path, content, message):
+    (tmp_path / "data.csv").write_text(content)
+    with pytest.raises(ValueError, match=message):
+        read_columns(tmp_path / "data.csv", ["y", "se"])
