@@ -13,10 +13,14 @@ if TYPE_CHECKING:
     from ._limits import TooLargeError as TooLargeError
     from ._model import Model as Model
     from ._over_grid import over_grid as over_grid
+    from ._scope import scope as scope
+    from ._structure import structure as structure
     from ._sweep import sweep as sweep
     from .models._function import from_function as from_function
     from .models._gaussian import Gaussian as Gaussian
     from .models._linear_gaussian import LinearGaussian as LinearGaussian
+    from .models._model_average import ModelAverage as ModelAverage
+    from .models._table import Table as Table
 
 __version__ = "0.1.0"
 
@@ -25,11 +29,15 @@ _HOMES = {
     "Gaussian": ".models._gaussian",
     "LinearGaussian": ".models._linear_gaussian",
     "Model": "._model",
+    "ModelAverage": ".models._model_average",
+    "Table": ".models._table",
     "TooLargeError": "._limits",
     "decompose": "._decompose",
     "from_function": ".models._function",
     "models": ".models",
     "over_grid": "._over_grid",
+    "scope": "._scope",
+    "structure": "._structure",
     "sweep": "._sweep",
 }
 __all__ = list(_HOMES)

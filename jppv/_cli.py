@@ -77,7 +77,7 @@ def sweep(
     from ._config import load
     from ._export import holds_same_sweep, replacing
 
-    model, grid, text, fingerprint = load(config, data)
+    model, grid, products, text, fingerprint = load(config, data)
     if not grid:
         raise ValueError(f"{config} has no [grid]. Add one, such as n = [1, 10, 100], or run `jppv decompose`.")
     out = out or Path(f"{config.stem}.nc")
@@ -89,6 +89,8 @@ def sweep(
         _compile_quickly()
     with replacing(out) as draft:
         ds = jppv.sweep(model, grid)
+        for name, factors in products.items():
+            ds.coords[name] = prod(ds[factor] if factor in grid else model.input(factor) for factor in factors)
         ds.attrs.update(jppv_version=jppv.__version__, jppv_config=text, jppv_fingerprint=fingerprint)
         ds.to_netcdf(draft, engine="h5netcdf")
     print(f"{jppv.Decomposition.from_xarray(ds)}\n\nEvery order's terms are in {out}.")

@@ -44,7 +44,7 @@ def _leaves(program: Pointwise) -> Any:
     leaves = (
         Leaf(i - 1, x.shape, x.dtype, along) for i, (x, along) in enumerate(zip(program.outputs, program.out_axes))
     )
-    return program.structure.unflatten(leaves)[1]
+    return program.unflatten(leaves)[1]
 
 
 class Store:

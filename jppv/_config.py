@@ -13,9 +13,11 @@ import numpy as np
 import jppv
 
 from ._datafile import read_columns
+from ._domains import as_numbers
 from ._limits import require_memory
 from ._model import Model
 from ._names import unknown
+from ._priors import is_distribution
 
 _SPACINGS = {"linear": np.linspace, "log": np.geomspace}
 
@@ -25,6 +27,7 @@ class Config(NamedTuple):
 
     model: Model
     grid: dict[str, Any]
+    products: dict[str, list[str]]
     text: str
     fingerprint: str
 
@@ -48,22 +51,26 @@ def _value(name: str, value: Any) -> Any:
         return entries
     from numpyro import distributions
 
+    if family == "ImproperUniform":  # flat on the positive numbers
+        _only(entries, f"{name} ({family})", [])
+        return distributions.ImproperUniform(distributions.constraints.positive, (), ())
     if family not in (families := [name for name in distributions.__all__ if name[0].isupper()]):
         raise unknown(f"family for {name}:", family, families)
     arguments = inspect.signature(make := getattr(distributions, family)).parameters
     required = [key for key, argument in arguments.items() if argument.default is argument.empty]
     _only(entries, f"{name} ({family})", [key for key in arguments if key != "validate_args"], required)
+    numbers = {key: x if is_distribution(x) else as_numbers(f"{name}.{key}", x) for key, x in entries.items()}
     try:
-        return make(**{key: np.array(x, float) if isinstance(x, list) else x for key, x in entries.items()})
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"`{name}` has a bad parameter: {error}") from None
+        return make(**numbers)
+    except (AssertionError, AttributeError, TypeError, ValueError) as error:
+        raise ValueError(f"`{name}` has a bad parameter for a {family}: {error}") from None
 
 
 def _axes(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, axis in table.items():
         name, where = prefix + key, f"[grid] {prefix}{key}"
         if not isinstance(axis, dict):
-            yield name, axis
+            yield name, [_value(name, value) for value in axis] if isinstance(axis, list) else axis
         elif "labels" in axis:
             _only(axis, where, ["labels"])
             yield name, _value(name, axis["labels"])
@@ -84,7 +91,7 @@ def _axes(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def _model_class(name: Any) -> Any:
     classes = {name: getattr(jppv.models, name) for name in jppv.models.__all__}
-    classes |= {"Gaussian": jppv.Gaussian, "LinearGaussian": jppv.LinearGaussian}
+    classes |= {"Gaussian": jppv.Gaussian, "LinearGaussian": jppv.LinearGaussian, "Table": jppv.Table}
     if not isinstance(name, str) or name not in classes:
         raise unknown("model", name, classes)
     return classes[name]
@@ -97,8 +104,8 @@ def load(path: Path, data_file: Path | None = None) -> Config:
         config = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"{path} is not valid TOML: {error}") from None
-    _only(config, str(path), ["model", "data", "inputs", "grid"], ["model"])
-    for section in ("data", "inputs", "grid"):
+    _only(config, str(path), ["model", "data", "inputs", "grid", "products"], ["model"])
+    for section in ("data", "inputs", "grid", "products"):
         if not isinstance(config.setdefault(section, {}), dict):
             raise ValueError(f"`{section}` must be a table, headed [{section}].")
     make, data = _model_class(config["model"]), config["data"]
@@ -128,4 +135,8 @@ def load(path: Path, data_file: Path | None = None) -> Config:
     inputs = {name: _value(name, value) for name, value in config["inputs"].items()}
     model = make(**inputs, **{name: columns[column] for name, column in names.items()})
     digest = hashlib.sha256(b"".join([text.encode(), *(column.tobytes() for column in columns.values())]))
-    return Config(model, dict(_axes(config["grid"])), text, digest.hexdigest())
+    grid = dict(_axes(config["grid"]))
+    for name, factors in config["products"].items():
+        if not isinstance(factors, list) or any(f not in grid and np.ndim(model.input(f)) for f in map(str, factors)):
+            raise ValueError(f'[products] {name} must list inputs that are single numbers, such as ["n", "ybar"].')
+    return Config(model, grid, config["products"], text, digest.hexdigest())

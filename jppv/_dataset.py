@@ -94,8 +94,10 @@ def from_dataset(ds: xr.Dataset) -> Decomposition:
         parts = (terms.transpose(*dims, "term").values,)
     return Decomposition(
         variables,
-        *map(read, ("predictive_mean", "total", "residual")),
-        parts=parts,  # type: ignore[misc]
+        mean=read("predictive_mean"),
+        total=read("total"),
+        residual=read("residual"),
+        parts=parts,
         layout=Dense(len(variables)),
         story=Story(tuple(about["order"]), tuple(about["phrases"]), about["residual"]),
         method=about["method"],

@@ -44,7 +44,8 @@ def decompose(model: Model, *, key: Array | None = None) -> Decomposition:
     if in_transform():
         return _traced(model, key, traced_dtype(jax.tree.leaves(model)))
     dtype = eager_dtype()
-    if any(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(model)) and model.batch_shapes():
+    batched = model.batch_shapes() if any(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(model)) else {}
+    if batched and model.noise not in batched:
         return _batch(model, key, dtype)
     with computing_in(dtype):
         d, valid = jax.tree.map(lambda x: np.asarray(x)[()], _evaluate(model, key, dtype))
@@ -101,4 +102,4 @@ def _batch(model: Model, key: Array | None, dtype: np.dtype) -> Decomposition:
     if (index := _stream.run(job, writers, lambda _: None, keeps=True)) is not None:
         fail(model.replace(batch.at(index)), dtype, f"At batch index {', '.join(map(str, index))}: ")
     leaves = (points_first(array, along, batch.shape) for array, along in zip(arrays, program.out_axes[1:]))
-    return with_labels(jax.tree.structure(program.example[1]).unflatten(leaves), model.labels)
+    return with_labels(program.unflatten([True, *leaves])[1], model.labels)

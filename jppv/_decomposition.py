@@ -15,9 +15,9 @@ import numpy as np
 from ._labels import Labels
 from ._layout import ZERO, Layout, edges
 from ._limits import TooLargeError, require_listable, require_memory
-from ._names import Names, as_names, position, positions
+from ._names import Names, as_names, as_steps, position, positions
 from ._precision import computing_in, in_transform, is_traced
-from ._results import Expansion, Interval, Orderings, Range, Step, Story, Term, Values
+from ._results import Evidence, Expansion, Interval, Orderings, Range, Story, Term, Values
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -62,6 +62,7 @@ class Decomposition(eqx.Module):
     story: Story = eqx.field(static=True)
     method: str = eqx.field(static=True)
     measures: dict[str, Values] = eqx.field(default_factory=dict)
+    evidence: Evidence | None = None  # only while a model average is being formed
     labels: Labels = eqx.field(static=True, default=Labels())
 
     __getattribute__ = object.__getattribute__  # as in `Model`
@@ -104,10 +105,7 @@ class Decomposition(eqx.Module):
 
         A tuple within `order` is a block, taken in one step. Variables left out are latent and add to the residual.
         """
-        if isinstance(order, set | frozenset | dict):
-            raise ValueError(f"`order` must be a sequence; a {type(order).__name__} does not state an order.")
-        given = self.story.order if order is None else (order,) if isinstance(order, str) else order
-        steps: tuple[Step, ...] = tuple(step if isinstance(step, str) else tuple(step) for step in given)
+        steps = as_steps(self.story.order if order is None else order)
         terms, latent = self._steps(steps)
         return Expansion(steps, self._xp.stack([*terms, latent], axis=-1)[..., :-1], self.residual + latent)
 

@@ -44,7 +44,7 @@ def as_numbers(name: str, value: Any, *, integers: bool = False) -> Any:
         return jax.numpy.asarray(value)
     try:
         array = np.asarray(np.ma.filled(value.astype(float), np.nan) if np.ma.is_masked(value) else value)
-        if array.dtype.kind in "USMmc" or value is None:
+        if array.dtype.kind in "USMmc" or value is None or isinstance(value, bool):
             raise TypeError
         keep = array.dtype in (np.float32, np.float64) or (integers and array.dtype.kind in "iub")
         return array if keep else array.astype(np.float64)

@@ -42,7 +42,7 @@ def batched_inputs(model: Model) -> Varying:
     return Varying(tuple(shapes), tuple(values), axes, shape)
 
 
-def evaluate(model: Model, key: Array | None, dtype: np.dtype) -> tuple[Decomposition, Array]:
+def evaluate(model: Model, key: Array | None, dtype: np.dtype, evidence: bool = False) -> tuple[Decomposition, Array]:
     """The decomposition over the model's batch, and where it is valid. Elsewhere its values mean nothing."""
     model = model.replace(
         {
@@ -50,12 +50,25 @@ def evaluate(model: Model, key: Array | None, dtype: np.dtype) -> tuple[Decompos
             for name, x in model.arrays().items()
         }
     )
+    if model.noise is None:
+        return _over_batch(model, key, dtype, evidence)
+    sd, shape = model.input(model.noise), model.batch_shape()
+    d, valid = _over_batch(model.replace({model.noise: jnp.zeros((), dtype)}), key, dtype, evidence)
+    d, valid = jax.tree.map(lambda x: jnp.broadcast_to(x, shape + x.shape[valid.ndim :]), (d, valid))
+    sd = jnp.broadcast_to(sd, shape)
+    d = dataclasses.replace(d, total=d.total + sd**2, residual=d.residual + sd**2, labels=model.labels)
+    return d, valid & model.domains()[model.noise].holds(sd)
+
+
+def _over_batch(model: Model, key: Array | None, dtype: np.dtype, evidence: bool) -> tuple[Decomposition, Array]:
     batch = batched_inputs(model)
 
     def point(fixed: tuple[Model, Array | None], *values: Array) -> tuple[Decomposition, Array]:
         single = fixed[0].replace(dict(zip(batch.names, values)))
         valid = single.is_valid()
-        d, trusted = single.point(Context(fixed[1], dtype))
+        d, trusted = single.point(Context(fixed[1], dtype, evidence))
+        if evidence and d.evidence is None:
+            d = dataclasses.replace(d, evidence=single.evidence())
         return d, valid & trusted
 
     if not batch.shape:

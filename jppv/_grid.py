@@ -14,6 +14,7 @@ from ._labels import Labels
 from ._limits import require_memory
 from ._model import Model
 from ._precision import is_float, is_traced
+from ._priors import is_distribution
 
 
 class Choice(NamedTuple):
@@ -79,12 +80,23 @@ def _coordinate(labels: Any) -> np.ndarray:
     return np.array(labels if all(isinstance(label, int | float) for label in labels) else list(map(str, labels)))
 
 
+def _is_named(value: Any) -> bool:
+    """Whether a value of an axis is one that needs a label."""
+    return value is None or isinstance(value, str | bool) or is_distribution(value)
+
+
 def _axis(model: Model, name: str, axis: Any) -> tuple[np.ndarray | None, Any]:
     """An axis's coordinate, and its values: one array, or a list if they differ in kind."""
-    if isinstance(axis, list | tuple) and axis and all(isinstance(value, str) for value in axis):
-        axis = dict(zip(axis, axis))
+    # Whole numbers stay integers only for an input that is an integer array, such as an index.
+    current = model.arrays().get(name)
+    whole = current is not None and not is_float(current)
+    if isinstance(axis, list | tuple) and any(map(_is_named, axis)):
+        names = [type(value).__name__ if is_distribution(value) else str(value) for value in axis]
+        axis = {
+            name if names.count(name) == 1 else f"{name} {i}": value for i, (name, value) in enumerate(zip(names, axis))
+        }
     if isinstance(axis, Mapping):
-        values = [model.convert(name, value) for value in axis.values()]
+        values = [model.convert(name, float(v) if type(v) is int and not whole else v) for v in axis.values()]
         if not values:
             raise ValueError(f"The grid's axis {name!r} is empty.")
         alike = all(isinstance(value, np.ndarray) and value.shape == values[0].shape for value in values)
@@ -96,9 +108,6 @@ def _axis(model: Model, name: str, axis: Any) -> tuple[np.ndarray | None, Any]:
     if numbers.ndim == 0 or len(numbers) == 0:
         raise ValueError(f"The grid's axis {name!r} must be a sequence of one or more values; got {axis!r:.80}.")
     coordinate = None if is_traced(numbers) else numbers if numbers.ndim == 1 else np.arange(len(numbers))
-    # Whole numbers stay integers only for an input that is one, such as an index.
-    current = model.arrays().get(name)
-    whole = current is not None and not is_float(current)
     return coordinate, model.convert(name, numbers if whole else as_numbers(name, numbers))
 
 

@@ -1,5 +1,6 @@
 """Dimension names and coordinates, carried beside the arrays as static data."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,6 +53,17 @@ def _same(first: np.ndarray, second: np.ndarray) -> bool:
 def is_labelled(value: Any) -> bool:
     """Whether it is an `xarray.DataArray`, without importing xarray."""
     return hasattr(value, "dims") and hasattr(value, "coords")
+
+
+def from_series(value: Any, rank: int | None) -> Any:
+    """A pandas Series as a DataArray, so that its index is checked against the others'; anything else as it is."""
+    pandas = sys.modules.get("pandas")
+    if pandas is None or not isinstance(value, pandas.Series):
+        return value
+    import xarray as xr
+
+    dim = f"index of {len(value)}" if rank else str(value.index.name or "index")
+    return xr.DataArray(value.to_numpy(), {dim: value.index.to_numpy()}, dim)
 
 
 def labels_of(array: Any, dims: tuple[str, ...]) -> Labels:

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -14,11 +14,12 @@ from jax import Array
 from . import _nested, _priors
 from ._decomposition import Decomposition
 from ._domains import Domain, as_numbers
-from ._labels import Labels, align, is_labelled
+from ._graph import DATA, Graph, Y, arrows
+from ._labels import Labels, align, from_series, is_labelled
 from ._layout import Layout
 from ._names import unknown
 from ._precision import is_traced
-from ._results import Story
+from ._results import Evidence, Story
 
 Input = Any  # a number, a NumPy or JAX array, or an `xarray.DataArray`
 Condition = tuple[Any, str]  # whether something holds, and the error if it does not
@@ -29,6 +30,7 @@ class Context(NamedTuple):
 
     key: Array | None
     dtype: np.dtype
+    evidence: bool = False  # whether the result is to carry the model's evidence
 
 
 class Spec(NamedTuple):
@@ -57,7 +59,16 @@ class Model(eqx.Module):
     Checking, broadcasting, labels, sweeping and precision are done for it.
     """
 
-    variables: eqx.AbstractVar[tuple[str, ...]]
+    if TYPE_CHECKING:
+
+        @property
+        def variables(self) -> tuple[str, ...]:
+            """The names of the conditioning variables: a class attribute, a static field or a property."""
+
+    else:
+        variables: eqx.AbstractVar[tuple[str, ...]]
+    # An input whose square is added to the total and the residual after `point`, so that no term waits on it.
+    noise: ClassVar[str | None] = None
     labels: Labels = eqx.field(static=True, default=Labels(), kw_only=True, repr=False)
 
     # Equinox wraps each method in a pytree whenever it is looked up, which would dominate a small call.
@@ -74,6 +85,14 @@ class Model(eqx.Module):
         """What the inputs must satisfy jointly, written so as to work on NumPy and on traced arrays."""
         return ()
 
+    def graph(self) -> Graph:
+        """What `structure` may rely on. By default nothing: every variable bears on the data and on Y."""
+        return Graph(arrows(self.variables, DATA, Y))
+
+    def evidence(self) -> Evidence:
+        """The evidence at one point, unless `point` attached it."""
+        raise ValueError(f"A {type(self).__name__} supplies no evidence. Give ModelAverage its `weights`.")
+
     def explain_failure(self) -> str:
         """Why `point` may distrust its result although the inputs passed their checks."""
         return "The result is not a number: the inputs overflow the floating-point range. Rescale them."
@@ -87,12 +106,17 @@ class Model(eqx.Module):
         return Decomposition(self.variables, mean, total, residual, parts, layout, story, method, measures)
 
     def __post_init__(self) -> None:
-        labelled = {name: value for name, value in self.roots().items() if is_labelled(value)}
+        found = self.roots()
         for root, nested in self.roots().items():
             if isinstance(nested, Mapping):
-                labelled |= {f"{root}.{key}": value for key, value in nested.items() if is_labelled(value)}
+                found |= {f"{root}.{key}": value for key, value in nested.items()}
+        # The Series within a mapping of vectors belong to different blocks, and need not share an index.
+        found = {
+            name: x if "." in name and self.spec(name).rank else from_series(x, self.spec(name).rank)
+            for name, x in found.items()
+        }
         plain: dict[str, Any] = {}
-        if labelled := {name: value for name, value in labelled.items() if self.spec(name).rank is not None}:
+        if labelled := {name: value for name, value in found.items() if is_labelled(value)}:
             plain, labels = align(labelled, {name: self.spec(name).rank or 0 for name in labelled})
             object.__setattr__(self, "labels", labels)
         roots = {name: self.convert(name, _nested.change(name, value, plain)) for name, value in self.roots().items()}
@@ -119,7 +143,8 @@ class Model(eqx.Module):
         optional = value is None and type(self).__dataclass_fields__[name.partition(".")[0]].default is None
         return value if optional or _priors.is_distribution(value) else as_numbers(name, value)
 
-    def _nodes(self) -> Iterator[tuple[str, Any, Any, bool]]:
+    def nodes(self) -> Iterator[tuple[str, Any, Any, bool]]:
+        """Every input and container of inputs: its dotted name, value and parent, and whether it is an array."""
         for name, value in self.roots().items():
             yield from _nested.walk(name, value)
 
@@ -127,16 +152,19 @@ class Model(eqx.Module):
         """Every numerical input, by its dotted name."""
         return {
             name: value if hasattr(value, "dtype") else np.asarray(value)
-            for name, value, _, leaf in self._nodes()
+            for name, value, _, leaf in self.nodes()
             if leaf
         }
 
+    def inputs(self) -> dict[str, Any]:
+        """Everything that a grid may name, with its value."""
+        return {name: value for name, value, _, _ in self.nodes()}
+
     def input(self, name: str) -> Any:
-        """One input, or one container of inputs, by its dotted name."""
-        nodes = {name: value for name, value, _, _ in self._nodes()}
-        if name not in nodes:
-            raise unknown("input", name, nodes)
-        return nodes[name]
+        """One of the `inputs`."""
+        if name not in (inputs := self.inputs()):
+            raise unknown("input", name, inputs)
+        return inputs[name]
 
     def domains(self) -> dict[str, Domain]:
         """The values that each numerical input may take."""
@@ -144,7 +172,7 @@ class Model(eqx.Module):
             name: _priors.domain(parent, name.rpartition(".")[2])
             if _priors.is_distribution(parent)
             else self.spec(name).domain
-            for name, _, parent, leaf in self._nodes()
+            for name, _, parent, leaf in self.nodes()
             if leaf
         }
         return {name: domain for name, domain in found.items() if domain is not None}

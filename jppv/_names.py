@@ -1,6 +1,6 @@
 """Names that users type, and the errors when they are wrong."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 
 Names = str | Iterable[str]
@@ -9,6 +9,13 @@ Names = str | Iterable[str]
 def as_names(names: Names) -> tuple[str, ...]:
     """One bare name, or several, as a tuple."""
     return (names,) if isinstance(names, str) else tuple(names)
+
+
+def as_steps(order: str | Iterable[Names]) -> tuple[str | tuple[str, ...], ...]:
+    """An order, as a tuple of names and blocks of names."""
+    if isinstance(order, set | frozenset | dict):
+        raise ValueError(f"`order` must be a sequence; a {type(order).__name__} does not state an order.")
+    return (order,) if isinstance(order, str) else tuple(s if isinstance(s, str) else tuple(s) for s in order)
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> ValueError:
@@ -25,12 +32,22 @@ def distinct_names(argument: str, names: Names) -> tuple[str, ...]:
     """The names of a model's variables, checked."""
     if isinstance(names, set | frozenset | dict):
         raise ValueError(f"`{argument}` must be a sequence, since its order matters; got a {type(names).__name__}.")
-    found = as_names(names)
+    found = as_names(names) if isinstance(names, Iterable) else (names,)
     if not found or not all(isinstance(name, str) and name for name in found):
         raise ValueError(f"`{argument}` must be one or more non-empty strings; got {found!r}.")
     if len(set(found)) < len(found):
         raise ValueError(f"`{argument}` names {max(found, key=found.count)!r} twice. Give each its own name.")
     return tuple(map(str, found))
+
+
+def require_keys(argument: str, mapping: object, kind: str, names: Sequence[str]) -> None:
+    """Raise unless a mapping has exactly these keys."""
+    if not isinstance(mapping, Mapping):
+        raise ValueError(f"`{argument}` must map each {kind} of {tuple(names)} to its value.")
+    for name in mapping.keys() - set(names):
+        raise unknown(f"{kind} in `{argument}`:", name, names)
+    for name in set(names) - mapping.keys():
+        raise ValueError(f"`{argument}` has no entry for the {kind} {name!r}. Add one.")
 
 
 def position(variables: Sequence[str], name: str) -> int:

@@ -18,7 +18,7 @@ def _children(value: Any) -> tuple[dict[str, Any], Callable[[dict[str, Any]], An
     if found and not found[0][0]:
         return None
     entries = {jax.tree_util.keystr(path, simple=True): child for path, child in found}
-    return entries, lambda entries: structure.unflatten(entries.values())
+    return entries, lambda entries: jax.tree.unflatten(structure, entries.values())
 
 
 def walk(name: str, value: Any, parent: Any = None) -> Iterator[tuple[str, Any, Any, bool]]:

@@ -85,4 +85,4 @@ def _join(found: list[Decomposition], points: Grid) -> Decomposition:
         stacked = jnp.stack(leaves).reshape(counts + leaves[0].shape)
         return jnp.moveaxis(stacked, tuple(range(len(counts))), tuple(points.choices))
 
-    return jax.tree.structure(found[0]).unflatten(map(join, *map(jax.tree.leaves, found)))
+    return jax.tree.unflatten(jax.tree.structure(found[0]), map(join, *map(jax.tree.leaves, found)))

@@ -1,6 +1,6 @@
 """The small values that a `Decomposition` hands out."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from itertools import permutations
 from typing import Any, NamedTuple
@@ -17,18 +17,19 @@ class Story:
 
     order: tuple[str, ...]
     phrases: tuple[str, ...]
-    residual: str = "noise that remains with every variable known"
+    residual: str
 
     @staticmethod
     def of(*steps: tuple[str, str], residual: str) -> "Story":
         """From (variable, phrase) pairs, outermost first."""
-        return Story(*zip(*steps), residual=residual)  # type: ignore[misc]
+        order, phrases = zip(*steps)
+        return Story(order, phrases, residual)
 
     @staticmethod
-    def plain(order: tuple[str, ...]) -> "Story":
+    def plain(order: tuple[str, ...], residual: str = "noise that remains with every variable known") -> "Story":
         """For variables about which nothing is known but their names."""
         rest = (f"not knowing {name}, with those above known" for name in order[1:])
-        return Story(order, (f"not knowing {order[0]}", *rest))
+        return Story(order, (f"not knowing {order[0]}", *rest), residual)
 
 
 class Term(NamedTuple):
@@ -39,6 +40,14 @@ class Term(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.name}|{','.join(self.given)}"
+
+
+class Evidence(eqx.Module):
+    """A log marginal likelihood. It can be compared with others of the same `kind`, for the same `data`."""
+
+    log: Values
+    kind: Hashable = eqx.field(static=True)
+    data: tuple[Values, ...]
 
 
 class Expansion(eqx.Module):

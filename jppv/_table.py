@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -10,12 +11,12 @@ from ._decomposition import Decomposition
 _EVERY_ORDER = 4  # up to this many variables, every order is printed
 
 
-def number(value: float) -> str:
+def number(value: Any) -> str:
     """Four significant figures, and a bare 0 for an exact zero."""
     return "0" if value == 0 else f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:#.4g}"
 
 
-def percent(share: float) -> str:
+def percent(share: Any) -> str:
     """A share, which shows as 0 only if it is 0."""
     if np.isnan(share):
         return "-"
@@ -35,7 +36,7 @@ def describe(d: Decomposition) -> str:
         return f"An empty batch of decompositions, shaped {d.total.shape}."
     with np.errstate(invalid="ignore", divide="ignore"):
         sections = _batch(d) if d.total.ndim else [_headline(d), _own_order(d), _other_orders(d)]
-    return "\n\n".join("\n".join(lines) for lines in (*sections, _method(d)) if lines)
+    return "\n\n".join("\n".join(lines) for lines in (*sections, _order_matters(d), _method(d)) if lines)
 
 
 def _own_terms(d: Decomposition) -> list[tuple[str, str, np.ndarray]]:
@@ -87,16 +88,30 @@ def _other_orders(d: Decomposition) -> list[str]:
 def _batch(d: Decomposition) -> list[list[str]]:
     shape = d.total.shape
     over = ", ".join(f"{dim} ({size})" for dim, size in zip(d.dims, shape))
-    headline = [
-        f"{prod(shape):,} decompositions over {over}.",
-        f"Predictive mean {number(d.mean.min())} to {number(d.mean.max())}, "
-        f"variance {number(d.total.min())} to {number(d.total.max())}.",
-    ]
+    headline = [f"{prod(shape):,} decompositions over {over}."]
+    if empty := np.isnan(d.total).sum():
+        headline.append(f"{empty:,} of them are NaN, and are left out below.")
+    mean, total = (f"{number(np.fmin.reduce(x, None))} to {number(np.fmax.reduce(x, None))}" for x in (d.mean, d.total))
+    headline.append(f"Predictive mean {mean}, variance {total}.")
     rows = [("source", "term", "least share", "median", "greatest")]
     for phrase, symbol, values in _own_terms(d):
         shares = (values / d.total)[np.isfinite(d.total) & (d.total > 0)]
-        rows.append((phrase, symbol, *map(percent, np.quantile(shares, [0, 0.5, 1]) if shares.size else [np.nan] * 3)))  # type: ignore[arg-type]
+        rows.append((phrase, symbol, *map(percent, np.quantile(shares, [0, 0.5, 1]) if shares.size else [np.nan] * 3)))
     return [headline, [_lead(d), *columns(rows, 2)]]
+
+
+def _order_matters(d: Decomposition) -> list[str]:
+    if len(d.variables) == 1:
+        return []
+    least, greatest = d.term_range()
+    with np.errstate(invalid="ignore", divide="ignore"):
+        gaps = ((greatest - least) / d.total[..., None]).reshape(-1, len(d.variables))
+    if not np.isfinite(gaps).all(axis=1).any():
+        return []
+    gaps = gaps[np.isfinite(gaps).all(axis=1)].max(axis=0)
+    if gaps.max() < 1e-12:
+        return ["The order makes no difference."]
+    return [f"The order moves a term by up to {percent(gaps.max())} of the variance ({d.variables[gaps.argmax()]}'s)."]
 
 
 def _method(d: Decomposition) -> list[str]:

@@ -1,6 +1,11 @@
 """Independent answers, from the definitions and in high precision. Nothing here uses jppv."""
 
+from collections import defaultdict
+from fractions import Fraction
+from functools import cache
+
 import mpmath as mp
+import numpy as np
 
 from .helpers import differences
 
@@ -83,3 +88,26 @@ def two_poisson(prior_shape1, prior_shape2, prior_rate, exposure, y1, y2):
     shapes, scale = {"rate1": prior_shape1 + y1, "rate2": prior_shape2 + y2}, exposure / (prior_rate + exposure)
     mean = sum(shapes.values()) * scale
     return _result(mean, mean, mean * scale, differences(list(shapes), lambda s: sum(shapes[v] for v in s) * scale**2))
+
+
+def table(weights, mean, variance, variables):
+    """In exact fractions, by grouping the cells. The arguments are NumPy arrays of one shape."""
+    cells = [
+        (at, *(Fraction(x[at]) for x in (weights, mean, variance))) for at in np.ndindex(weights.shape) if weights[at]
+    ]
+    mass = sum(w for _, w, _, _ in cells)
+    centre = sum(w * m for _, w, m, _ in cells) / mass
+
+    @cache
+    def explained(kept):
+        groups = defaultdict(lambda: [0, 0])
+        for at, w, m, _ in cells:
+            group = groups[tuple(i for i, name in zip(at, variables) if name in kept)]
+            group[0] += w
+            group[1] += w * (m - centre)
+        return sum(moment**2 / weight for weight, moment in groups.values()) / mass
+
+    residual = sum(w * v for _, w, _, v in cells) / mass
+    return _result(
+        centre, residual, explained(frozenset(variables)), differences(variables, lambda s: explained(frozenset(s)))
+    )

@@ -2,6 +2,7 @@
 
 from itertools import combinations
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
@@ -31,6 +32,17 @@ def differences(variables, explained):
 def assert_terms(d, expected, *, rtol=0.0, atol=0.0):
     for edge, value in expected.items():
         np.testing.assert_allclose(d.term(*edge), np.asarray(value, float), rtol=rtol, atol=atol, err_msg=str(edge))
+
+
+def assert_result(d, expected, tolerance):
+    """Against a result of `exact`, to a share of the explained variance."""
+    expected = {name: float(value) for name, value in expected.items()}
+    mean, total, residual = (expected.pop(name) for name in ("mean", "total", "residual"))
+    scale = max(expected.values())
+    np.testing.assert_allclose(d.mean, mean, rtol=1e-12, atol=tolerance * scale**0.5)
+    np.testing.assert_allclose([d.total, d.residual], [total, residual], rtol=tolerance, atol=1e-18)
+    assert_terms(d, expected, atol=tolerance * scale + 1e-18)
+    assert_conserved(d)
 
 
 def assert_same(first, second, rtol=1e-12, atol=0.0):
@@ -79,4 +91,36 @@ FAMILIES = {
     "Gaussian": lambda x: jppv.Gaussian(covariance(4) + x * covariance(4, 1), ("a", "b", "c")),
     "vector Gaussian": lambda x: jppv.Gaussian(x * covariance(5), ("a", "b"), sizes=(3, 1)),
     "LinearGaussian": lambda x: jppv.LinearGaussian([1, 2, -1], x * covariance(3), 1, ("a", "b"), (1, 2)),
+    "Table": lambda x: jppv.Table(
+        x * np.eye(3)[:2] + np.array([[0, 1, 0], [1, 1, 2.0]]), covariance(3)[:2], 1, ("a", "b")
+    ),
+    "ModelAverage": lambda x: jppv.ModelAverage(
+        [[FAMILIES["Normal"](x), FAMILIES["Normal"](2 * x)], [hierarchy(n=5, ybar=3), None]], ("shape", "width")
+    ),
+    "ExponentialFamily": lambda x: models.ExponentialFamily(
+        log_partition=jnp.exp, prior_sum=2, prior_count=1, n=x, ybar=3
+    ),
+    "SemiConjugateNormal": lambda x: models.SemiConjugateNormal(
+        prior_mean=0, prior_sd=x, **_GAMMA, n=6, ybar=2.5, yvar=1.2
+    ),
+    "TwoWayRandomEffects": lambda x: models.TwoWayRandomEffects(
+        rows=4, columns=3, n=x, noise_sd=1, row_sd=2, column_sd=0.5
+    ),
+    "HiddenMarkov": lambda x: models.HiddenMarkov(**_chain(x), states=[0, 1, 1]),
+    "estimated HiddenMarkov": lambda x: models.HiddenMarkov(**_chain(x), estimates=[0, 0, 0]),
+    "LinearMixed": lambda x: models.LinearMixed(
+        blocks=("slope", "site"),
+        design={"slope": [1, 2, 4], "site": [[1, 0], [1, 0], [0, 1]]},
+        prior_sd={"slope": x, "site": 1},
+        noise_sd=1,
+        y=[1, 2, 3],
+        new={"slope": 3, "site": [0, 1]},
+    ),
 }
+
+
+def _chain(x):
+    stay = x / (x + 0.1)
+    return dict(
+        transition=[[stay, 1 - stay], [0.2, 0.8]], emission=[[0.7, 0.2, 0.1], [0.1, 0.3, 0.6]], initial=[0.5, 0.5]
+    )

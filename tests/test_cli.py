@@ -55,6 +55,13 @@ def test_every_config_loads(path):
     assert config.grid and np.all(jppv.decompose(config.model).total > 0)
 
 
+def test_the_thinned_counts_sweep_runs_over_the_sum(run):
+    run("sweep", (CONFIGS / "thinned_counts.toml").read_text())
+    with xr.open_dataset("model.nc") as ds:
+        np.testing.assert_array_equal(ds["sum"], np.arange(101))
+        np.testing.assert_allclose(ds["rate|"], (ds["sum"] + 2) * ds.p**2 / (0.5 + 4 * ds.p) ** 2)
+
+
 def test_formats_and_other_data(run):
     assert "not knowing the mean" in run("decompose", NORMAL)
     found = json.loads(run("decompose", NORMAL, "--format", "json"))
@@ -100,6 +107,9 @@ def test_a_sweep_replaces_only_its_own_result(run):
         (NORMAL + "[grid]\nn = { start = 1, stop = 2, point = 3 }", "Did you mean 'points'"),
         (NORMAL + '[grid]\nn = { start = 0, stop = 2, points = 3, spacing = "log" }', "must be positive"),
         (NORMAL + "[grid]\nn = { start = 0, stop = 2, points = 10_000_000_000_000 }", "GiB"),
+        (POOLING + '{ family = "FoldedDistribution", base_dist = 5 }', "bad parameter"),
+        (NORMAL.replace("noise_sd = 1", "noise_sd = true"), "`noise_sd` must be a number"),
+        (NORMAL.replace("Normal", "NormalHierarchy").replace("prior_sd", "levels = 2\nlevel_sd"), "`levels` must be"),
         (POOLING + '{ family = "Halfcauchy", scale = 1 }', "Did you mean 'HalfCauchy'"),
         (POOLING + '{ family = "HalfCauchy", scael = 1 }', "Did you mean 'scale'"),
         (POOLING + '{ family = "HalfCauchy", scale = -1 }', "tau_prior"),

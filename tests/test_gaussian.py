@@ -186,3 +186,11 @@ def test_rows_share_one_factorisation():
     (call,) = (e for e in jax.make_jaxpr(traced)(np.ones((5000, 64)), np.eye(64)).eqns if "argmax" in str(e))
     pivoting = [str(e) for e in call.params["jaxpr"].eqns if "argmax" in str(e)]
     assert pivoting and not any("5000" in text for text in pivoting)
+
+
+def test_float32_keeps_the_narrow_directions_of_a_posterior():
+    rows = np.random.default_rng(0).normal(size=(100, 512))
+    posterior = np.linalg.inv(10 * rows.T @ rows + 0.1 * np.eye(512))
+    d = jax.jit(lambda c: jppv.decompose(jppv.LinearGaussian(rows[0], c, 0, ("a", "b"), (256, 256))))(posterior)
+    np.testing.assert_allclose(d.total, rows[0] @ posterior @ rows[0], rtol=0.01)
+    assert_conserved(d, rtol=0.01)

@@ -1,6 +1,9 @@
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -199,3 +202,25 @@ def test_float32(name):
 def test_bad_inputs(changes, message):
     with pytest.raises(ValueError, match=message):
         schools(**changes)
+
+
+@pytest.mark.parametrize("group", [0, None])
+def test_a_mixture_with_a_narrow_component(group):
+    parts = [stats.lognorm(0.02, 0, np.exp(-3)), stats.lognorm(0.5, 0, np.exp(2))]
+    twin = SimpleNamespace(
+        support=parts[0].support,
+        logcdf=lambda x: -np.inf,
+        logpdf=lambda x: np.logaddexp(*(part.logpdf(x) for part in parts)),
+    )
+    with jax.numpy_rank_promotion("allow"):
+        prior = dist.MixtureSameFamily(
+            dist.Categorical(np.array([0.5, 0.5])), dist.LogNormal(np.array([-3.0, 2]), np.array([0.02, 0.5]))
+        )
+    check(prior, twin, group=group)
+
+
+def test_series_must_agree_on_their_index():
+    y, se = (pd.Series(SCHOOLS[name], list("abcdefgh")) for name in ("y", "se"))
+    assert_same(jppv.decompose(schools(y=y, se=se)), jppv.decompose(schools()))
+    with pytest.raises(ValueError, match="disagree"):
+        schools(y=y, se=se[::-1])

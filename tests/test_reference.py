@@ -12,7 +12,6 @@ import jppv
 from .helpers import assert_conserved
 
 CASES = json.loads(Path(__file__).with_name("reference.json").read_text())
-CASES = [c for c in CASES if hasattr(jppv.models, c["model"]) or hasattr(jppv, c["model"])]
 
 
 @pytest.mark.parametrize("case", CASES, ids=[case["model"] for case in CASES])

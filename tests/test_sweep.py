@@ -129,7 +129,7 @@ def test_a_functions_inputs_may_be_nested_integer_or_text():
         sd = prior["sd"] * {"narrow": 1, "wide": 10}[kind]
         return jppv.models.Normal(prior_mean=0, prior_sd=sd, noise_sd=1, n=1, ybar=y[index])
 
-    model = jppv.from_function(build, {"prior": {"sd": 1}, "y": [4, 6], "index": 0, "kind": "narrow"})
+    model = jppv.from_function(build, {"prior": {"sd": 1}, "y": [4, 6], "index": np.int64(0), "kind": "narrow"})
     ds = jppv.sweep(model, {"index": range(2), "kind": ["narrow", "wide"], "prior.sd": [0.1, 1]})
     np.testing.assert_allclose(ds.predictive_mean.sel({"kind": "wide", "prior.sd": 0.1}), [2, 3])
     assert jppv.decompose(model).mean == 2
@@ -205,3 +205,35 @@ def test_progress_shows_only_on_a_terminal(monkeypatch, terminal):
     monkeypatch.setenv("TERM", "xterm")
     jppv.sweep(hierarchy(), {"n": range(1200)})
     assert ("1,200 points" in stream.getvalue()) == terminal
+
+
+def test_python_integers_keep_their_meaning():
+    def build(k, size):
+        return jppv.models.Normal(prior_mean=0, prior_sd=10**-k, noise_sd=1, n=0, ybar=jnp.ones(size).sum())
+
+    model = jppv.from_function(build, {"k": 2, "size": 3})
+    np.testing.assert_allclose(jppv.decompose(model).term("mu"), 1e-4)
+    np.testing.assert_allclose(jppv.sweep(model, {"k": range(-1, 2)})["mu|"], [100, 1, 0.01])
+
+
+def test_lists_of_flags_priors_and_groups_label_themselves():
+    model = jppv.from_function(
+        lambda on, frame: hierarchy(n=frame["n"][int(on)]),
+        {"on": True, "frame": pd.DataFrame({"n": [0, 9], "name": ["a", "b"]})},
+    )
+    assert_same(read(jppv.sweep(model, {"on": [False, True]})), jppv.decompose(hierarchy(n=[0, 9])))
+    ds = jppv.sweep(
+        schools(group=None),
+        {"tau_prior": [dist.TruncatedNormal(0.0, 1.0, low=0.0), dist.HalfNormal(1.0)], "tau_prior.scale": [7]},
+    )
+    np.testing.assert_allclose(ds.total[0], ds.total.sel(tau_prior="HalfNormal"), rtol=1e-9)
+
+
+def test_noise_is_added_after_the_terms():
+    def model(sd):
+        return jppv.LinearGaussian(np.arange(12.0).reshape(4, 3), covariance(3), sd, ("a", "b"), (1, 2))
+
+    ds = jppv.sweep(model(1), {"noise_sd": [1, 2]})
+    assert ds["a|"].values.strides[0] == 0
+    assert_same(read(ds), jppv.decompose(model([[1], [2]])))
+    np.testing.assert_allclose(ds.total[1] - ds.total[0], 3)

@@ -78,6 +78,7 @@ def test_inputs_broadcast():
     d = jppv.decompose(hierarchy(n=n, noise_sd=sd))
     assert d.residual.shape == (3, 2) and d.shapley().shape == (3, 2, 2)
     assert_same(jax.tree.map(lambda x: x[2, 0], d), jppv.decompose(hierarchy(n=20, noise_sd=0.5)))
+    assert_same(jppv.decompose(hierarchy(n=[[10]])), jppv.decompose(hierarchy()))
     assert jppv.decompose(hierarchy(n=np.ones((0, 1)))).total.shape == (0, 1)
     with pytest.raises(ValueError, match=r"`noise_sd` \(2,\), `n` \(3,\)"):
         hierarchy(n=[1, 2, 3], noise_sd=sd)
@@ -108,7 +109,7 @@ def test_labelled_inputs_broadcast_by_name():
         (dict(n=None), "`n` must be a number"),
         (dict(n={"a": 1}), "`n` must be a number"),
         (dict(level_sd={"mu": 1, "nu": -1}), "`level_sd.nu`"),
-        (dict(level_sd={"mu": 1}), "no spread for the level 'nu'"),
+        (dict(level_sd={"mu": 1}), "no entry for the level 'nu'"),
         (dict(level_sd={"mu": 1, "nu": 1, "nuu": 1}), "Did you mean 'nu'"),
         (dict(level_sd={"mu": np.inf, "nu": 1}), "Only the top level"),
         (dict(level_sd=[1, 2]), "`level_sd` must map"),

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 import numpy as np
 
+from jppv_kernels import evidence
 from jppv_kernels.beta_binomial import beta_binomial
 
 from .._decomposition import Decomposition
@@ -12,7 +13,7 @@ from .._domains import FRACTION, NON_NEGATIVE, POSITIVE
 from .._layout import Dense
 from .._model import Context, Input, Model, given
 from .._precision import is_traced
-from .._results import Story
+from .._results import Evidence, Story
 from ._summaries import like, observations
 
 _STORY = Story.of(("p", "not knowing the chance of success"), residual="binomial noise in the new trials")
@@ -46,6 +47,9 @@ class BetaBinomial(Model):
         n = size.sum(axis=-1)
         ybar = xp.where(successes > size, xp.nan, successes).sum(axis=-1) / xp.where(n == 0, 1, n)
         return cls(n=like(y, n), ybar=like(y, ybar), **inputs)
+
+    def evidence(self) -> Evidence:
+        return Evidence(evidence.binomial_sum(self.alpha, self.beta, self.n, self.ybar), "trials", (self.n, self.ybar))
 
     def point(self, context: Context) -> tuple[Decomposition, Any]:
         return self.result(

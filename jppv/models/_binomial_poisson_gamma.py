@@ -2,13 +2,15 @@
 
 from typing import Any, ClassVar, Self
 
+from jppv_kernels import evidence
 from jppv_kernels.poisson_gamma import thinned_poisson
 
 from .._decomposition import Decomposition
 from .._domains import FRACTION, NON_NEGATIVE, POSITIVE
+from .._graph import DATA, Graph, Y
 from .._layout import ZERO, Listed
 from .._model import Context, Input, Model, given
-from .._results import Story
+from .._results import Evidence, Story
 from ._summaries import summarise
 
 _STORY = Story.of(
@@ -43,6 +45,13 @@ class BinomialPoissonGamma(Model):
         """The model for the counts seen along the last axis of `y`."""
         data = summarise("y", y, NON_NEGATIVE)
         return cls(n=data.n, ybar=data.mean, **inputs)
+
+    def evidence(self) -> Evidence:
+        log = evidence.poisson_sum(self.prior_shape, self.prior_rate, self.p * self.n, self.n * self.ybar)
+        return Evidence(log, "Poisson counts", (self.n, self.ybar))
+
+    def graph(self) -> Graph:
+        return Graph((("rate", DATA), ("rate", "count"), ("count", Y)))
 
     def point(self, context: Context) -> tuple[Decomposition, Any]:
         mean, rate = thinned_poisson(self.prior_shape, self.prior_rate, self.n, self.ybar, self.p)

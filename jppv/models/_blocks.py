@@ -1,7 +1,6 @@
 """What the Gaussian models share: variables as blocks of a covariance, and the checks on that covariance."""
 
 from collections.abc import Mapping, Sequence
-from numbers import Integral
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,7 +19,7 @@ def block_sizes(variables: tuple[str, ...], sizes: Sizes) -> tuple[int, ...]:
         listed: Any = [sizes.get(name, 1) for name in variables] if set(sizes) <= set(variables) else ()
     else:
         listed = [1] * len(variables) if sizes is None else np.atleast_1d(sizes)
-    if len(listed) != len(variables) or not all(isinstance(size, Integral) and size > 0 for size in listed):
+    if len(listed) != len(variables) or not all(isinstance(size, int | np.integer) and size > 0 for size in listed):
         raise ValueError(f"`sizes` must give a positive whole number for each of {variables}; got {sizes!r}.")
     return tuple(map(int, listed))
 

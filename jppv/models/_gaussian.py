@@ -5,10 +5,10 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 
-from jppv_kernels.gaussian_block import bases, block_terms, whitener
+from jppv_kernels.gaussian_block import bases, block_terms
 from jppv_kernels.gaussian_scalar import scalar_terms
 from jppv_kernels.semidefinite import is_covariance
-from jppv_kernels.whiten import matmul
+from jppv_kernels.whiten import factorise, matmul
 
 from .._decomposition import Decomposition
 from .._domains import REAL
@@ -58,9 +58,9 @@ class Gaussian(Model):
         else:
             layout, valid = Dense(k), is_covariance(self.covariance, allowed)
             covariance = (self.covariance + self.covariance.T) / 2
-            white = whitener(covariance[:-1, :-1])
+            factor, white = factorise(covariance[:-1, :-1])
             loading, total = matmul(white, covariance[:-1, -1]), covariance[-1, -1]
-            terms = block_terms(bases(matmul(covariance[:-1, :-1], white.T), self.sizes), loading)
+            terms = block_terms(bases(factor, self.sizes), loading)
             residual = jnp.maximum(total - jnp.sum(loading**2), 0)
         story = Story.plain(self.variables)
         return self.result(layout, story, self.mean, total, residual, *terms, method="Gaussian algebra"), valid

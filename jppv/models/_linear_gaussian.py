@@ -1,13 +1,13 @@
 """Linear predictions from one Gaussian posterior over weights."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
 
-from jppv_kernels.gaussian_block import bases, block_terms, whitener
+from jppv_kernels.gaussian_block import bases, block_terms
 from jppv_kernels.semidefinite import is_covariance
-from jppv_kernels.whiten import matmul
+from jppv_kernels.whiten import factorise, matmul
 
 from .._decomposition import Decomposition
 from .._domains import NON_NEGATIVE, REAL
@@ -33,6 +33,7 @@ class LinearGaussian(Model):
     [ 0. 16.]
     """
 
+    noise: ClassVar[str] = "noise_sd"
     features: Input = given(REAL, 1, kw_only=False)
     covariance: Input | None = given(REAL, 2, kw_only=False, default=None)
     noise_sd: Input = given(NON_NEGATIVE, kw_only=False, default=0)
@@ -70,13 +71,13 @@ class LinearGaussian(Model):
         valid: Any = True
         if self.covariance is not None:
             covariance = (self.covariance + self.covariance.T) / 2
-            factor = matmul(covariance, whitener(covariance).T)
+            factor = factorise(covariance)[0]
             valid = is_covariance(self.covariance, max(self.slack, slack(covariance)))
-        loading, residual = matmul(self.features, factor), self.noise_sd**2
+        loading, residual = matmul(self.features, factor), jnp.zeros_like(self.noise_sd)
         mean = matmul(self.features, jnp.broadcast_to(self.mean, self.features.shape))
         terms = block_terms(bases(factor, self.sizes), loading)
         story = Story.plain(self.variables)
-        total = jnp.sum(loading**2) + residual
+        total = jnp.sum(loading**2)
         return self.result(
             Dense(len(self.sizes)), story, mean, total, residual, *terms, method="Gaussian algebra"
         ), valid

@@ -8,8 +8,8 @@ from .._decomposition import Decomposition
 from .._domains import NON_NEGATIVE, POSITIVE, REAL, SPREAD
 from .._layout import Dense
 from .._model import Context, Input, Model, given
-from .._results import Story
-from ._summaries import summarise
+from .._results import Evidence, Story
+from ._summaries import normal_evidence, summarise
 
 _STORY = Story.of(("mu", "not knowing the mean"), residual="noise in a new observation")
 
@@ -30,12 +30,16 @@ class Normal(Model):
     noise_sd: Input = given(POSITIVE)
     n: Input = given(NON_NEGATIVE)
     ybar: Input = given(REAL)
+    yvar: Input | None = given(NON_NEGATIVE, default=None)  # only the evidence depends on it
 
     @classmethod
     def from_data(cls, y: Input, **inputs: Any) -> Self:
         """The model for the observations along the last axis of `y`."""
         data = summarise("y", y)
-        return cls(n=data.n, ybar=data.mean, **inputs)
+        return cls(n=data.n, ybar=data.mean, yvar=data.variance, **inputs)
+
+    def evidence(self) -> Evidence:
+        return normal_evidence(self, self.prior_sd**2)
 
     def point(self, context: Context) -> tuple[Decomposition, Any]:
         *whole, terms = normal_hierarchy([self.prior_sd], self.prior_mean, self.noise_sd, self.n, self.ybar)

@@ -2,14 +2,16 @@
 
 from typing import Any, ClassVar, Self
 
+from jppv_kernels import evidence
 from jppv_kernels.normal_gamma import normal_gamma
 
 from .._decomposition import Decomposition
 from .._domains import NON_NEGATIVE, POSITIVE, REAL
+from .._graph import DATA, Graph, Y, arrows
 from .._layout import ZERO, Listed
 from .._model import Context, Input, Model, given
-from .._results import Story
-from ._summaries import summarise
+from .._results import Evidence, Story, Term
+from ._summaries import NORMAL_DATA, summarise
 
 _STORY = Story.of(
     ("precision", "not knowing the noise's precision (it does not move the mean)"),
@@ -46,6 +48,15 @@ class NormalGamma(Model):
         """The model for the observations along the last axis of `y`."""
         data = summarise("y", y)
         return cls(n=data.n, ybar=data.mean, yvar=data.variance, **inputs)
+
+    def evidence(self) -> Evidence:
+        data = (self.n, self.ybar, self.yvar)
+        prior = (self.prior_mean, self.prior_count, self.prior_shape, self.prior_rate)
+        return Evidence(evidence.normal_gamma(*prior, *data), NORMAL_DATA, data)
+
+    def graph(self) -> Graph:
+        fact = Term("precision"), "the conjugate prior makes mu's posterior mean the same at every precision"
+        return Graph((("precision", "mu"), *arrows(self.variables, DATA, Y)), mean=("mu",), facts=(fact,))
 
     def point(self, context: Context) -> tuple[Decomposition, Any]:
         prior = (self.prior_mean, self.prior_count, self.prior_shape, self.prior_rate)

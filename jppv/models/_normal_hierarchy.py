@@ -1,7 +1,6 @@
 """Normal means, each about the next."""
 
 from collections.abc import Iterator, Mapping
-from functools import partial
 from itertools import pairwise
 from typing import Any, Self
 
@@ -12,11 +11,12 @@ from jppv_kernels.normal_hierarchy import normal_hierarchy
 
 from .._decomposition import Decomposition
 from .._domains import NON_NEGATIVE, POSITIVE, REAL, SPREAD
+from .._graph import DATA, Graph, Y, arrows
 from .._layout import Chain
 from .._model import Condition, Context, Input, Model, given
-from .._names import distinct_names, unknown
-from .._results import Story
-from ._summaries import summarise
+from .._names import distinct_names, require_keys
+from .._results import Evidence, Story
+from ._summaries import normal_evidence, summarise
 
 
 class NormalHierarchy(Model):
@@ -33,35 +33,41 @@ class NormalHierarchy(Model):
     [4. 1.]
     """
 
-    levels: tuple[str, ...] = eqx.field(static=True, kw_only=True, converter=partial(distinct_names, "levels"))
+    levels: tuple[str, ...] = eqx.field(static=True, kw_only=True)
     level_sd: Mapping[str, Input] = given(SPREAD, by_name=True)
     prior_mean: Input = given(REAL)
     noise_sd: Input = given(POSITIVE)
     n: Input = given(NON_NEGATIVE)
     ybar: Input = given(REAL)
+    yvar: Input | None = given(NON_NEGATIVE, default=None)  # only the evidence depends on it
+
+    def __post_init__(self) -> None:
+        self.levels = distinct_names("levels", self.levels)
+        super().__post_init__()
 
     @property
-    def variables(self) -> tuple[str, ...]:  # type: ignore[override]
+    def variables(self) -> tuple[str, ...]:
         """The levels, from the data upward."""
-        return distinct_names("levels", self.levels)
+        return self.levels
 
     @classmethod
     def from_data(cls, y: Input, **inputs: Any) -> Self:
         """The model for the observations along the last axis of `y`."""
         data = summarise("y", y)
-        return cls(n=data.n, ybar=data.mean, **inputs)
+        return cls(n=data.n, ybar=data.mean, yvar=data.variance, **inputs)
 
     def check(self) -> None:
-        if not isinstance(self.level_sd, Mapping):
-            raise ValueError(f"`level_sd` must map each of the levels {self.variables} to its spread.")
-        for name in self.level_sd.keys() - set(self.variables):
-            raise unknown("level in `level_sd`:", name, self.variables)
-        for name in set(self.variables) - self.level_sd.keys():
-            raise ValueError(f"`level_sd` has no spread for the level {name!r}. Add one.")
+        require_keys("level_sd", self.level_sd, "level", self.variables)
 
     def conditions(self) -> Iterator[Condition]:
         for name in self.variables[:-1]:
             yield self.level_sd[name] < np.inf, f"`level_sd.{name}` must be finite. Only the top level may be flat."
+
+    def evidence(self) -> Evidence:
+        return normal_evidence(self, sum(sd**2 for sd in self.level_sd.values()))
+
+    def graph(self) -> Graph:
+        return Graph((*pairwise(self.variables[::-1]), *arrows(self.variables[:1], DATA, Y)))
 
     def point(self, context: Context) -> tuple[Decomposition, Any]:
         levels = self.variables

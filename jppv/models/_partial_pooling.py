@@ -1,5 +1,6 @@
 """The normal hierarchical model for groups with known standard errors."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -13,9 +14,10 @@ from jppv_kernels.partial_pooling import partial_pooling
 from .. import _priors
 from .._decomposition import Decomposition
 from .._domains import NON_NEGATIVE, POSITIVE, POSITIVE_SPREAD, REAL
+from .._graph import DATA, Graph, Y, arrows
 from .._layout import ZERO, Listed
 from .._model import Condition, Context, Input, Model, given
-from .._results import Story
+from .._results import Evidence, Story, Term
 
 _SHARED = (("mu", "not knowing the population's mean"), ("tau", "not knowing how much groups differ"))
 _NOISE = "sampling error of the new measurement"
@@ -51,6 +53,7 @@ class PartialPooling(Model):
     """
 
     variables: ClassVar[tuple[str, ...]] = ("mu", "tau", "theta")
+    noise: ClassVar[str] = "se_new"
     y: Input = given(REAL, 1)
     se: Input = given(POSITIVE, 1)
     prior_mean: Input = given(REAL)
@@ -90,6 +93,12 @@ class PartialPooling(Model):
             "groups), or `tau_prior` has jumps or spikes. Use a proper, smooth `tau_prior`."
         )
 
+    def graph(self) -> Graph:
+        edges = (*arrows(("mu", "tau"), "theta", DATA), ("theta", Y))
+        if self.group is None:
+            return Graph(edges, facts=((Term("tau", ("mu",)), "a new group's effect has mean mu whatever tau is"),))
+        return Graph((*edges, ("theta", DATA)))
+
     def point(self, context: Context) -> tuple[Decomposition, Any]:
         new = self.group is None
         found = partial_pooling(
@@ -101,19 +110,22 @@ class PartialPooling(Model):
             jax.tree_util.Partial(_log_prob, self.tau_prior),
             jax.tree.map(lambda bound: jnp.asarray(bound, self.y.dtype), _priors.support(self.tau_prior)),
             None if self.group is None else self.group.astype(jnp.int32),
+            jax.tree.map(lambda x: jnp.asarray(x, self.y.dtype), _priors.components(self.tau_prior)),
         )
         both = found.theta_given_both
         given_mu, given_tau = both + found.tau_given_mu, both + found.mu_given_tau
-        theta, residual = given_tau + found.tau, self.se_new**2
+        theta, residual = given_tau + found.tau, jnp.zeros_like(both)
         terms = [found.mu, found.mu_given_tau, found.tau, theta, given_mu, given_tau, both]
         d = self.result(
             _NEW_LAYOUT if new else _CURRENT_LAYOUT,
             _NEW if new else _CURRENT,
             found.mean,
-            theta + residual,
+            theta,
             residual,
             jnp.stack(terms if new else [*terms, found.tau_given_mu]),
             method="adaptive quadrature",
             error=found.error,
         )
+        if context.evidence:
+            d = dataclasses.replace(d, evidence=Evidence(found.log_evidence, "group means", (self.y, self.se, self.n)))
         return d, found.converged

@@ -4,13 +4,14 @@ from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 
+from jppv_kernels import evidence
 from jppv_kernels.poisson_gamma import thinned_poisson
 
 from .._decomposition import Decomposition
 from .._domains import NON_NEGATIVE, POSITIVE
 from .._layout import Dense
 from .._model import Context, Input, Model, given
-from .._results import Story
+from .._results import Evidence, Story
 from ._summaries import summarise
 
 _STORY = Story.of(("rate", "not knowing the rate"), residual="Poisson noise in a new count")
@@ -37,6 +38,10 @@ class PoissonGamma(Model):
         """The model for the counts along the last axis of `y`."""
         data = summarise("y", y, NON_NEGATIVE)
         return cls(n=data.n, ybar=data.mean, **inputs)
+
+    def evidence(self) -> Evidence:
+        log = evidence.poisson_sum(self.prior_shape, self.prior_rate, self.n, self.n * self.ybar)
+        return Evidence(log, "Poisson counts", (self.n, self.ybar))
 
     def point(self, context: Context) -> tuple[Decomposition, Any]:
         mean, term = thinned_poisson(self.prior_shape, self.prior_rate, self.n, self.ybar, jnp.ones_like(self.n))

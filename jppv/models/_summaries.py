@@ -2,9 +2,12 @@
 
 from typing import Any, NamedTuple
 
+from jppv_kernels import evidence
+
 from .._domains import REAL, Domain, as_numbers
 from .._labels import is_labelled
 from .._precision import is_traced
+from .._results import Evidence
 
 
 class Summary(NamedTuple):
@@ -40,3 +43,14 @@ def summarise(name: str, values: Any, domain: Domain = REAL) -> Summary:
     mean = array.sum(axis=-1) / max(n, 1)
     variance = ((array - mean[..., None]) ** 2).sum(axis=-1) / max(n, 1)
     return Summary(n, like(values, mean), like(values, variance))
+
+
+NORMAL_DATA = "normal observations"  # the kind of evidence that models of the same n, ybar and yvar can share
+
+
+def normal_evidence(model: Any, prior_variance: Any) -> Evidence:
+    """The evidence of a model with known noise: for its observations if it has `yvar`, and otherwise for their mean."""
+    log = evidence.normal(model.prior_mean, prior_variance, model.noise_sd, model.n, model.ybar, model.yvar)
+    if model.yvar is None:
+        return Evidence(log, "a normal mean without `yvar`", (model.n, model.ybar))
+    return Evidence(log, NORMAL_DATA, (model.n, model.ybar, model.yvar))

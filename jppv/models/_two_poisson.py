@@ -2,13 +2,15 @@
 
 from typing import Any, ClassVar, Self
 
+from jppv_kernels import evidence
 from jppv_kernels.poisson_gamma import repeated_exposure
 
 from .._decomposition import Decomposition
 from .._domains import NON_NEGATIVE, POSITIVE
+from .._graph import DATA, Graph, Node, Y, arrows
 from .._layout import Listed
 from .._model import Context, Input, Model, given
-from .._results import Story
+from .._results import Evidence, Story
 from ._summaries import summarise
 
 _STORY = Story.of(
@@ -45,6 +47,15 @@ class TwoPoisson(Model):
         if first.n != second.n:
             raise ValueError(f"`y1` and `y2` must cover the same exposure, but have {first.n} and {second.n} counts.")
         return cls(y1=first.n * first.mean, y2=second.n * second.mean, **{"exposure": first.n, **inputs})
+
+    def evidence(self) -> Evidence:
+        first = evidence.poisson_sum(self.prior_shape1, self.prior_rate, self.exposure, self.y1)
+        second = evidence.poisson_sum(self.prior_shape2, self.prior_rate, self.exposure, self.y2)
+        return Evidence(first + second, "two Poisson counts", (self.y1, self.y2))
+
+    def graph(self) -> Graph:
+        second = Node("the second count")
+        return Graph((("rate1", DATA), ("rate2", second), *arrows(self.variables, Y)), observed=(DATA, second))
 
     def point(self, context: Context) -> tuple[Decomposition, Any]:
         mean1, term1 = repeated_exposure(self.prior_shape1, self.prior_rate, self.exposure, self.y1)

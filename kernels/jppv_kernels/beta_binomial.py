@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .ratios import split
+from .ratios import Pair, split
 
 
 @jax.custom_jvp
@@ -14,7 +14,7 @@ def _chances(alpha: Array, beta: Array, n: Array, ybar: Array) -> tuple[Array, A
 
 
 @_chances.defjvp
-def _chances_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[tuple[Array, ...], ...]:
+def _chances_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Pair, Pair]:
     # The quotient rule would cancel, as in `ratios`.
     (alpha, beta, n, ybar), (dalpha, dbeta, dn, dybar) = primals, tangents
     (p, q), size = _chances(*primals), alpha + beta + n

@@ -18,15 +18,9 @@ from jaxtyping import Float
 from .whiten import matmul, negligible, whiten
 
 
-def whitener(covariance: Float[Array, "d d"]) -> Float[Array, "d d"]:
-    """W, for which z = W V. Then `factor` is C W', and Y's `loading` is W Cov(V, Y)."""
-    return whiten(covariance, jnp.diagonal(covariance), negligible(covariance.dtype, len(covariance)))
-
-
-@jax.jit
-@partial(jax.vmap, in_axes=(0, None))
-def _orthonormal(rows: Array, variances: Array) -> Array:
-    return matmul(whiten(matmul(rows, rows.T), variances, negligible(rows.dtype, len(rows))), rows)
+@partial(jax.jit, static_argnums=2)
+def _orthonormal(rows: Float[Array, "subsets d r"], variances: Float[Array, "d"], floor: float) -> Array:
+    return jax.vmap(lambda rows: matmul(whiten(matmul(rows, rows.T), variances, floor)[1], rows))(rows)
 
 
 def bases(factor: Float[Array, "d r"], sizes: Sequence[int]) -> list[Array]:
@@ -34,9 +28,9 @@ def bases(factor: Float[Array, "d r"], sizes: Sequence[int]) -> list[Array]:
     variances, rest, found = jnp.sum(factor**2, axis=1), factor[None], []
     for size, end in zip(sizes, accumulate(sizes)):
         block, rest = rest[:, :size], rest[:, size:]
-        basis = _orthonormal(block, variances[end - size : end])
+        basis = _orthonormal(block, variances[end - size : end], negligible(block.dtype))
         if size > 1:  # nearly dependent rows come out only roughly orthogonal, which a second pass mends
-            basis = _orthonormal(basis, jnp.ones(size, basis.dtype))
+            basis = _orthonormal(basis, jnp.ones(size, basis.dtype), negligible(block.dtype) ** 0.5)
         found.append(basis)
         rest = jnp.concatenate([rest, rest - matmul(matmul(rest, basis.mT), basis)])
     return found

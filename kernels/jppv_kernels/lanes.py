@@ -1,6 +1,7 @@
-"""Control over what `jax.vmap` does to a kernel."""
+"""Keeping a kernel's innermost loops long: over a batch, and not over its short axes."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,17 +10,21 @@ from jax import Array
 from jax.custom_batching import custom_vmap
 
 
-def batch_last(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def batch_last(kernel: Callable[..., Any], derivative: Callable[..., Any] | None = None) -> Callable[..., Any]:
     """Turn a kernel whose arrays all end in one axis of lanes into a kernel for a single point.
 
     Every enclosing `vmap` folds its axis into the lanes. Left alone, `vmap` would put that axis first, and the
-    innermost loops would run over axes too short to vectorise.
+    innermost loops would run over axes too short to vectorise. `derivative` is a kernel with the same values, to
+    differentiate in its place.
     """
 
-    def single(*arrays: Array) -> Any:
+    def single(*arrays: Array, kernel: Callable[..., Any] = kernel) -> Any:
         return jax.tree.map(lambda x: x[..., 0], kernel(*(array[..., None] for array in arrays)))
 
-    point, lanes = custom_vmap(single), custom_vmap(lambda *arrays: kernel(*map(_stored, arrays)))
+    point, lanes = (
+        custom_vmap(lambda *arrays: single(*arrays)),
+        custom_vmap(lambda *arrays: kernel(*map(_stored, arrays))),
+    )
 
     @point.def_vmap
     def _first(size: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
@@ -34,7 +39,9 @@ def batch_last(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
     # `custom_vmap` cannot be transposed, so derivatives go through the kernel as it is written.
     differentiable = jax.custom_jvp(lambda *arrays: point(*arrays))
-    differentiable.defjvp(lambda primals, tangents: jax.jvp(single, primals, tangents))
+    differentiable.defjvp(
+        lambda primals, tangents: jax.jvp(partial(single, kernel=derivative or kernel), primals, tangents)
+    )
     return differentiable
 
 
@@ -62,3 +69,11 @@ def greatest(count: Array) -> Array:
 @greatest.def_vmap
 def _greatest(size: int, batched: list[bool], count: Array) -> tuple[Array, bool]:
     return greatest(count.max(0) if batched[0] else count), False
+
+
+def add_up(values: Array, axis: int = 0) -> Array:
+    """The sum over an axis. XLA's reductions over a short axis are slow on a CPU, so those are unrolled."""
+    if values.shape[axis] > 16:
+        return values.sum(axis=axis)
+    first, *rest = jnp.unstack(values, axis=axis)
+    return sum(rest, first)

@@ -14,10 +14,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from .lanes import greatest
+from .lanes import add_up, greatest
 
 _SCAN = 32  # nodes in one pass of the search
 _PASSES = 40
+_STEP = 0.085  # the spacing in t that usually suffices
 _WIDTH = 2.5  # the widest that the map's linear core gets
 
 
@@ -32,6 +33,14 @@ class Span(NamedTuple):
     def ends(self) -> tuple[Array, Array]:
         """The range of t."""
         return jnp.arcsinh((self.low - self.centre) / self.width), jnp.arcsinh((self.high - self.centre) / self.width)
+
+    def resolving(self, places: Array, widths: Array) -> tuple["Span", Array]:
+        """This span, grown to hold peaks of these widths at these places, and the nodes that it takes to see them."""
+        narrow = widths < 1
+        low, high = (jnp.where(narrow, places + sign * 7 * widths, self.centre) for sign in (-1, 1))
+        grown = self._replace(low=jnp.minimum(self.low, low.min()), high=jnp.maximum(self.high, high.max()))
+        first, last = grown.ends()
+        return grown, (last - first) * jnp.where(narrow, jnp.hypot(self.width, places - self.centre) / widths, 0).max()
 
     def rule(self, count: Any) -> "Rule":
         """The rule with `count` nodes."""
@@ -112,6 +121,22 @@ def locate(profile: Callable[[Array], tuple[Array, Any]], start: Array, sharpnes
     return jax.lax.while_loop(lambda state: state[2] & (state[0] < _PASSES), step, state)[1]
 
 
+def start_blocks(span: Span, block: int) -> Array:
+    """How many blocks of this size usually suffice."""
+    first, last = span.ends()
+    return jnp.maximum((last - first) / _STEP, 48) / block
+
+
+def tolerance_at(peak: Array) -> Array:
+    """The error to aim for: 1e-6, unless a log density this large cannot be computed that closely."""
+    return jnp.maximum(1e-6, float(jnp.finfo(peak.dtype).eps) * (400 + 8 * abs(peak)))
+
+
+def is_converged(survey: Survey, error: Array, tolerance: Array) -> Array:
+    """Whether a result may be handed back. A kink in a density slows convergence, and its error is then reported."""
+    return survey.found & (error < jnp.minimum(100 * tolerance, 0.01))
+
+
 Total = Callable[[Callable[[Array], Any], int], Any]
 
 
@@ -183,11 +208,6 @@ def _refine_jvp(integrate: Callable[..., Any], limits: tuple[int, ...], primals:
     total = partial(_total, blocks, limits, True)
     result, change = jax.jvp(lambda problem: integrate(problem, blocks, total)[0], primals[:1], tangents[:1])
     return (result, error), (change, jnp.zeros_like(error))
-
-
-def add_up(values: Array) -> Array:
-    """The sum over the first axis. XLA's reductions over a short axis are slow on a CPU, so those are unrolled."""
-    return sum(values[1:], values[0]) if len(values) <= 16 else values.sum(axis=0)
 
 
 def halves(values: Float[Array, "nodes ..."]) -> Float[Array, "2 ..."]:

@@ -23,7 +23,8 @@ def square(sd: Array) -> Array:
     return jnp.where(jnp.isinf(sd), jnp.inf, jnp.where(jnp.isinf(sd), 0, sd) ** 2)
 
 
-def _term(below: Array, between: Array, precision: Array) -> Array:
+def level_term(below: Array, between: Array, precision: Array) -> Array:
+    """The term of a level with prior variance `between`, that the data see through a further variance `below`."""
     slope = prior_weight(below, precision)
     return slope * (slope * posterior_variance(between, posterior_variance(precision, below)))
 
@@ -43,7 +44,7 @@ def normal_hierarchy(
 
         whole = span(0, depth)
         terms = [
-            _term(span(0, i), span(i, j), precision) if i else posterior_variance(span(0, j), precision)
+            level_term(span(0, i), span(i, j), precision) if i else posterior_variance(span(0, j), precision)
             for i, j in pairs
         ]
         parts = tuple(term[None] for term in terms)
@@ -53,6 +54,6 @@ def normal_hierarchy(
         spans = jnp.cumsum(jnp.where(level[:, None] <= level[None], jnp.stack(variances)[None], 0), axis=1)
         lower, upper = jnp.array(pairs).T
         whole = spans[0, -1]
-        parts = (_term(jnp.where(lower > 0, spans[0, lower - 1], 0), spans[lower, upper - 1], precision),)
+        parts = (level_term(jnp.where(lower > 0, spans[0, lower - 1], 0), spans[lower, upper - 1], precision),)
     total = residual + posterior_variance(whole, precision)
     return posterior_mean(prior_mean, whole, ybar, precision), total, residual, parts

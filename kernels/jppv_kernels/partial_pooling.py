@@ -18,12 +18,12 @@ from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import Float
 
-from .line import Span, Survey, Total, add_up, cutoff, halves, locate, refine
+from .lanes import add_up
+from .line import Span, Survey, Total, cutoff, halves, is_converged, locate, refine, start_blocks, tolerance_at
 from .scale_prior import ScalePrior, Tails
 
 _TAU_BLOCK, _MU_BLOCK = 16, 48
 _LIMITS = (128, 96)  # blocks of tau and of mu
-_STEP = 0.085  # the spacing in t that usually suffices for tau
 
 
 class Pooled(NamedTuple):
@@ -35,6 +35,7 @@ class Pooled(NamedTuple):
     mu_given_tau: Array
     tau_given_mu: Array
     theta_given_both: Array
+    log_evidence: Array  # up to a term that depends on the data alone
     error: Array  # the gap to the rule with half the nodes, as a share of the explained variance
     converged: Array
 
@@ -174,7 +175,7 @@ def _integrate(problem: _Problem, blocks: Array, total: Total) -> tuple[tuple[Ar
     tau_error = jnp.max(abs(sums[0] - sums[1]) / sizes) / mass
     mean = rough.mean - rough.unpooled * gap + moved
     if by_mu is None:
-        return (mean, tau + left, tau, left, 0 * one, spread), jnp.stack([tau_error, 0 * one])
+        return (mass, mean, tau + left, tau, left, 0 * one, spread), jnp.stack([tau_error, 0 * one])
 
     by_mu = by_mu / mass
     (whole, _), (between, _), (within, coarse) = by_mu.sum(axis=2)
@@ -184,7 +185,7 @@ def _integrate(problem: _Problem, blocks: Array, total: Total) -> tuple[tuple[Ar
     # Both routes to v({mu, tau}) must agree exactly, and the one over tau alone is the more accurate.
     between, within = jnp.maximum(between - moved**2, 0), jnp.maximum(within, 0)
     agree = (tau + left) / jnp.where(between + within > 0, between + within, 1)
-    return (mean, between * agree, tau, left, within * agree, spread), errors
+    return (mass, mean, between * agree, tau, left, within * agree, spread), errors
 
 
 def partial_pooling(
@@ -196,8 +197,12 @@ def partial_pooling(
     log_prior: Callable[[Array], Array],
     support: tuple[Array, Array | None],
     group: Array | None,
+    components: tuple[Array, Array] | None = None,
 ) -> Pooled:
-    """The terms for the effect of group `group`, or of a new one. `log_prior` is a `jax.tree_util.Partial`."""
+    """The terms for the effect of group `group`, or of a new one. `log_prior` is a `jax.tree_util.Partial`.
+
+    `components` holds the means and variances of a mixture prior's parts, which may be too narrow for a search to find.
+    """
     least, many = stop_gradient((se.min(), jnp.maximum(n, 1)))
     precision, unit = (least / se) ** 2, least * jax.lax.rsqrt(many)
     centre = stop_gradient(jnp.sum(precision * y) / jnp.sum(precision))
@@ -210,16 +215,21 @@ def partial_pooling(
     data = data._replace(infinite=_unbounded(data) & prior.diverges(tails, 2 - _decay(data)))
 
     survey, mu_span, rough = _place(stop_gradient(data))
+    blocks = start_blocks(survey.span, _TAU_BLOCK)
+    if components is not None:
+        span, nodes = survey.span.resolving(*stop_gradient(prior.features(*components)))
+        blocks = jnp.maximum(start_blocks(span, _TAU_BLOCK), nodes / _TAU_BLOCK)
+        survey = survey._replace(span=span, found=survey.found & (blocks <= _LIMITS[0]))
     # Far outside the posterior a prior's derivative may overflow, so the knots come in to where the nodes end.
     data = data._replace(tails=prior.tails(jnp.clip(jnp.stack([survey.span.low, survey.span.high]), *knots)))
-    peak, (first, last) = survey.logs[0].max(), survey.span.ends()
-    tolerance = jnp.maximum(1e-6, float(jnp.finfo(y.dtype).eps) * (400 + 8 * abs(peak)))
-    start = jnp.stack([jnp.maximum((last - first) / (_STEP * _TAU_BLOCK), 3), jnp.ones_like(peak)])
+    peak = survey.logs[0].max()
+    tolerance, start = tolerance_at(peak), jnp.stack([blocks, jnp.ones_like(peak)])
     problem = _Problem(data, survey.span, mu_span, peak, rough)
-    (mean, *terms), error = refine(_integrate, _LIMITS, problem, start, tolerance)
+    (mass, mean, *terms), error = refine(_integrate, _LIMITS, problem, start, tolerance)
 
     flat = data.infinite & (data.prior_precision == 0)
-    infinite = (flat, False, flat, False, data.infinite)
+    infinite: tuple[Array | bool, ...] = (flat, False, flat, False, data.infinite)
     terms = [jnp.where(endless, jnp.inf, term * unit**2) for term, endless in zip(terms, infinite)]
-    converged = survey.found & (error < jnp.minimum(100 * tolerance, 0.01))
-    return Pooled(centre + unit * mean, *terms, error, converged)  # type: ignore[call-arg]
+    converged = is_converged(survey, error, tolerance)
+    log_evidence = peak + jnp.log(mass * unit**2 / prior_sd)
+    return Pooled(centre + unit * mean, *terms, log_evidence, error, converged)  # type: ignore[call-arg]

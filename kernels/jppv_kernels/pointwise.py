@@ -1,6 +1,6 @@
 """Map a function of one point over a product of axes, doing each operation only along the axes that it needs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import Any
 
@@ -16,6 +16,7 @@ Shape = tuple[int, ...]
 # they need only fit in memory.
 _TILE = {"cpu": 2**14}
 _LARGE_TILE = 2**25
+_MAPPED = -1  # marks what depends on a mapped array, even one with no axis
 _LANES = 32  # fewer points than this leave a CPU's vector units idle
 
 
@@ -60,7 +61,7 @@ class Pointwise:
         sources, varying = [*jaxpr.constvars, *jaxpr.invars[:first]], list(jaxpr.invars[first:])
 
         depends: dict[Any, frozenset[int]] = {var: frozenset() for var in sources}
-        depends |= {var: frozenset(along) for var, along in zip(varying, axes)}
+        depends |= {var: frozenset((_MAPPED, *along)) for var, along in zip(varying, axes)}
         early, late = [], []
         for eqn in jaxpr.eqns:
             inputs = [depends[var] for var in eqn.invars if not isinstance(var, Literal) and var in depends]
@@ -77,8 +78,10 @@ class Pointwise:
         shared = list(dict.fromkeys(v for v in used if not isinstance(v, Literal) and depends.get(v) == frozenset()))
         self._early = jaxpr.replace(constvars=[], invars=sources, outvars=shared, eqns=early)
         self._late = jaxpr.replace(constvars=[], invars=shared + varying, eqns=late)
-        self.out_axes = [() if isinstance(v, Literal) else tuple(sorted(depends.get(v, ()))) for v in jaxpr.outvars]
-        self.outputs, self.structure = jax.tree.flatten(self.example)
+        self.out_axes = [
+            () if isinstance(v, Literal) else tuple(sorted(depends.get(v, set()) - {_MAPPED})) for v in jaxpr.outvars
+        ]
+        self.outputs = jax.tree.leaves(self.example)
         self.scratch = _largest(self._late)
 
     def share(self, constants: Sequence[Any], fixed: Any) -> list[Array]:
@@ -89,6 +92,10 @@ class Pointwise:
         """How many points to take at a time."""
         points = _TILE.get(jax.default_backend(), _LARGE_TILE) // self.scratch
         return max(points // _LANES * _LANES, min(_LANES, 2**22 // self.scratch), 1)
+
+    def unflatten(self, leaves: Iterable[Any]) -> Any:
+        """The function's result, with these for its arrays."""
+        return jax.tree.unflatten(jax.tree.structure(self.example), leaves)
 
     def shapes(self, shape: Shape) -> tuple[jax.ShapeDtypeStruct, ...]:
         """The output leaves' shapes over a grid."""
@@ -148,4 +155,4 @@ def map_points(fn: Callable[..., Any], fixed: Any, mapped: Sequence[Array], axes
     """`fn(fixed, *point)` at every point of a grid, with the grid's axes first. Traceable and differentiable."""
     program = Pointwise(fn, fixed, mapped, axes)
     leaves = program.run(shape, program.share(program.constants, fixed), mapped)
-    return program.structure.unflatten(points_first(x, along, shape) for x, along in zip(leaves, program.out_axes))
+    return program.unflatten(points_first(x, along, shape) for x, along in zip(leaves, program.out_axes))

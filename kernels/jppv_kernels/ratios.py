@@ -8,15 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+Pair = tuple[Array, Array]
+
 
 @jax.custom_jvp
-def split(a: Array, b: Array) -> tuple[Array, Array]:
+def split(a: Array, b: Array) -> Pair:
     """`a / (a + b)` and `b / (a + b)`."""
     return a / (a + b), b / (a + b)
 
 
 @split.defjvp
-def _split_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[tuple[Array, ...], ...]:
+def _split_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Pair, Pair]:
     (a, b), (da, db) = primals, tangents
     left, right = split(a, b)
     change = right / (a + b) * da - left / (a + b) * db
@@ -81,3 +83,15 @@ def _pooled_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tupl
     by_n = p * (ybar * count - p * total) / size / size
     by_p = (total + n * ybar) / size * (count / size)
     return value, p / size * dtotal - value / size * dcount + by_n * dn + p * n / size * dybar + by_p * dp
+
+
+@jax.custom_jvp
+def average(moment: Array, weight: Array) -> Array:
+    """`moment / weight`, and 0 without weight. Its derivative does not square a weight, which may be tiny."""
+    return moment / jnp.where(weight > 0, weight, jnp.inf)
+
+
+@average.defjvp
+def _average_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    value = average(*primals)
+    return value, (tangents[0] - value * tangents[1]) / jnp.where(primals[1] > 0, primals[1], jnp.inf)

@@ -54,6 +54,12 @@ class ScalePrior(NamedTuple):
         log = self._log_excess(u)
         return self.log_prob(self.low + self.unit * jnp.exp(log)).astype(u.dtype) + 2 * log - u
 
+    def features(self, means: Array, variances: Array) -> tuple[Array, Array]:
+        """Where narrow distributions with these moments lie in u, and their widths there."""
+        excess = (means - self.low) / self.unit
+        spare = 1 - excess * self._room()
+        return jnp.log(excess / spare), jnp.sqrt(variances) / (self.unit * excess * spare)
+
     def knots(self) -> Float[Array, "2"]:
         """The range of u over which the scale can be told from its bounds."""
         cap, margin = reach(self.unit.dtype), float(jnp.finfo(self.unit.dtype).eps) ** 0.5
@@ -72,7 +78,7 @@ class ScalePrior(NamedTuple):
 
     def log_density(self, u: Array, tails: Tails) -> Array:
         """The log density of u, up to a constant."""
-        (lower, upper), value = tails.knots, 0
+        (lower, upper), value = tails.knots, jnp.zeros_like(u)
         for side, beyond in enumerate([jnp.maximum(lower - u, 0), jnp.maximum(u - upper, 0)]):
             value += beyond * (tails.slope[side] + beyond * tails.curvature[side] / 2)
         return self._inside(jnp.where(u < lower, lower, jnp.where(u > upper, upper, u))) + value

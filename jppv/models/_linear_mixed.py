@@ -1,0 +1,87 @@
+"""Linear models with blocks of random effects."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+
+from jppv_kernels.gaussian_block import bases, block_terms
+from jppv_kernels.linear_mixed import linear_mixed
+from jppv_kernels.whiten import matmul
+
+from .._decomposition import Decomposition
+from .._domains import POSITIVE, REAL, SPREAD
+from .._layout import Dense
+from .._model import Context, Input, Model, given
+from .._names import distinct_names, require_keys
+from .._results import Evidence, Story
+from ._blocks import block_sizes, require_room
+
+
+class LinearMixed(Model):
+    """y = the sum over `blocks` of design[block] @ effects[block], plus noise; the effects are N(0, prior_sd[block]^2).
+
+    The layout may be unbalanced, crossed or nested; the spreads are known. Each block is one variable, and a spread of
+    inf makes it a fixed effect. A design is shaped (observations, effects), or is a single column. `new[block]` holds
+    the design's row for Y, or several rows for several predictions. A group with no data is a column of zeros.
+
+    >>> import jppv
+    >>> model = LinearMixed(
+    ...     blocks=("level", "site"), y=[1.0, 2.0, 4.0], noise_sd=1, prior_sd={"level": 10, "site": 1},
+    ...     design={"level": [1, 1, 1], "site": [[1, 0], [1, 0], [0, 1]]}, new={"level": 1, "site": [0, 1]},
+    ... )
+    >>> print(jppv.decompose(model).expansion().terms.round(4))
+    [0.2125 0.5   ]
+    """
+
+    blocks: tuple[str, ...] = eqx.field(static=True, kw_only=True)
+    design: Mapping[str, Input] = given(REAL, 2, by_name=True)
+    prior_sd: Mapping[str, Input] = given(SPREAD, by_name=True)
+    noise_sd: Input = given(POSITIVE)
+    y: Input = given(REAL, 1)
+    new: Mapping[str, Input] = given(REAL, 1, by_name=True)
+
+    def __post_init__(self) -> None:
+        self.blocks = distinct_names("blocks", self.blocks)
+        super().__post_init__()
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """The blocks."""
+        return self.blocks
+
+    def _sizes(self) -> tuple[int, ...]:
+        widths = [design.shape[-1] if design.ndim > 1 else 1 for design in map(self.design.__getitem__, self.blocks)]
+        return block_sizes(self.blocks, widths)
+
+    def check(self) -> None:
+        for name in ("design", "prior_sd", "new"):
+            require_keys(name, getattr(self, name), "block", self.blocks)
+        for block, size in zip(self.blocks, self._sizes()):
+            design, new = self.design[block].shape, self.new[block].shape
+            if not design or design[-2:][:1] != self.y.shape[-1:]:
+                raise ValueError(
+                    f"`design.{block}` needs a row for each observation: it is {design}, `y` {self.y.shape}."
+                )
+            if (new[-1:] or (1,)) != (size,):
+                raise ValueError(f"`new.{block}` must end in an axis of length {size}, as its design does; got {new}.")
+        require_room(self._sizes())
+
+    def explain_failure(self) -> str:
+        return "The data do not determine the effects whose `prior_sd` is inf. Give them a finite spread."
+
+    def point(self, context: Context) -> tuple[Decomposition, Any]:
+        sizes = self._sizes()
+        design = jnp.hstack([self.design[block].reshape(len(self.y), size) for block, size in zip(self.blocks, sizes)])
+        spreads = jnp.concatenate([jnp.full(size, self.prior_sd[block]) for block, size in zip(self.blocks, sizes)])
+        posterior = linear_mixed(design, self.y, spreads, self.noise_sd)
+        row = jnp.hstack([self.new[block] for block in self.blocks]) * posterior.scale
+        loading, residual = matmul(row, posterior.factor), self.noise_sd**2
+        whole = (matmul(row, posterior.mean), jnp.sum(loading**2) + residual, residual)
+        terms = block_terms(bases(posterior.factor, sizes), loading)
+        d = self.result(Dense(len(sizes)), Story.plain(self.blocks), *whole, *terms, method="Gaussian algebra")
+        if context.evidence:
+            d = dataclasses.replace(d, evidence=Evidence(posterior.log_evidence, "a regression's responses", (self.y,)))
+        return d, posterior.proper

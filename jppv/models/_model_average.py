@@ -1,0 +1,243 @@
+"""An average of models, arranged by one or more factors."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jppv_kernels.model_average import model_average
+from jppv_kernels.pointwise import map_points
+
+from .._decompose import decompose
+from .._decomposition import Decomposition
+from .._domains import NON_NEGATIVE, as_numbers
+from .._evaluate import evaluate, with_labels
+from .._graph import DATA, Graph, Y, arrows
+from .._labels import Labels
+from .._layout import ZERO, Dense, Listed, edges
+from .._model import Condition, Context, Input, Model, Spec, given
+from .._names import distinct_names
+from .._results import Story
+from ._table import require_table
+
+PARAMETERS = "parameters"
+_MAX_FACTORS = 10
+
+
+def _cells(name: str, grid: Any, depth: int, at: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """The entries of nested sequences or mappings, each with its labels. A tuple as a key is several labels."""
+    nested = isinstance(grid, Mapping | list | tuple) or getattr(grid, "ndim", 0) > 0
+    if grid is None:
+        return
+    if len(at) == depth and not nested:
+        yield at, grid
+    elif len(at) >= depth or not nested:
+        raise ValueError(f"`{name}` must be nested {depth} deep, one level for each of the variables.")
+    else:
+        for key, entry in grid.items() if isinstance(grid, Mapping) else enumerate(grid):
+            yield from _cells(name, entry, depth, (*at, *key) if isinstance(key, tuple) else (*at, key))
+
+
+class ModelAverage(Model):
+    """A mixture of models, weighted by their evidence and `prior`, or by the given `weights` (as from stacking).
+
+    `models` is a grid with one level of nesting for each of `variables`: lists, or mappings from labels, with None or
+    nothing in an empty cell. `prior` and `weights` are nested in the same way, or are arrays. The average adds the
+    variable "parameters": everything that a member itself conditions on, which identifies that member.
+
+    A member's input is named like "models.0.prior_sd" or "models.logit.small.n". An input's bare name, such as "n",
+    stands for that input in every member that has it.
+
+    >>> import jppv
+    >>> data = dict(noise_sd=1, n=4, ybar=1, prior_sd=0.5)
+    >>> members = [jppv.models.Normal(prior_mean=centre, **data) for centre in (0, 2)]
+    >>> print(jppv.decompose(ModelAverage(members, "prior")).expansion().terms)
+    [0.25  0.125]
+    """
+
+    models: Any = given(None, None, kw_only=False)
+    variables: tuple[str, ...] = eqx.field(static=True)
+    prior: Input | None = given(NON_NEGATIVE, None, default=None)
+    weights: Input | None = given(NON_NEGATIVE, None, default=None)
+    # Worked out from `models`: each member's name and place, and the number of levels of each factor.
+    cells: tuple[tuple[str, tuple[int, ...]], ...] = eqx.field(static=True, kw_only=True, default=(), repr=False)
+    levels: tuple[int, ...] = eqx.field(static=True, kw_only=True, default=(), repr=False)
+
+    def __post_init__(self) -> None:
+        self.variables = (*distinct_names("variables", self.variables), PARAMETERS)
+        if PARAMETERS in self.factors or len(self.factors) > _MAX_FACTORS:
+            raise ValueError(f"`variables` names the factors, at most {_MAX_FACTORS}; {PARAMETERS!r} is added to them.")
+        if self.prior is not None and self.weights is not None:
+            raise ValueError("Give `prior`, to be updated by the evidence, or final `weights`, but not both.")
+        members = dict(_cells("models", self.models, len(self.factors)))
+        if not members or not all(isinstance(member, Model) for member in members.values()):
+            raise ValueError("`models` must hold one or more jppv models, and nothing else but None for an empty cell.")
+        labels = [list(dict.fromkeys(column)) for column in zip(*members)]
+        # Positions in a list keep their meaning even where a whole level is empty.
+        if isinstance(self.models, list | tuple):
+            for axis, count in enumerate(np.array(self.models, object).shape):
+                labels[axis] = list(range(count))
+        places = {at: tuple(column.index(label) for column, label in zip(labels, at)) for at in members}
+        self.models = {".".join(map(str, at)): member for at, member in members.items()}
+        self.cells, self.levels = tuple(zip(self.models, places.values())), tuple(map(len, labels))
+        self.prior, self.weights = (self._table(name, places) for name in ("prior", "weights"))
+        self.labels = next((m.labels for m in members.values() if m.labels.dims), Labels())
+        self.validate()
+
+    def _table(self, name: str, places: dict[Any, tuple[int, ...]]) -> Any:
+        """A number for each member, as an array over the factors' levels."""
+        if not isinstance(grid := getattr(self, name), Mapping):
+            return None if grid is None else as_numbers(name, grid)
+        entries = dict(_cells(name, grid, len(self.factors)))
+        if entries.keys() != places.keys():
+            raise ValueError(
+                f"`{name}` must have the labels of `models`; they differ at {entries.keys() ^ places.keys()}."
+            )
+        by_place = {places[at]: value for at, value in entries.items()}
+        return as_numbers(name, [by_place.get(at, 0.0) for at in np.ndindex(*self.levels)]).reshape(self.levels)
+
+    @property
+    def factors(self) -> tuple[str, ...]:
+        """The variables by which the models are arranged."""
+        return self.variables[:-1]
+
+    def _holders(self, name: str) -> list[str]:
+        """The members that have an input with this bare name."""
+        own = name.partition(".")[0] in self.roots()
+        return [] if own else [label for label, member in self.models.items() if name in member.inputs()]
+
+    def inputs(self) -> dict[str, Any]:
+        return {
+            name: value for member in self.models.values() for name, value in member.inputs().items()
+        } | super().inputs()
+
+    def spec(self, name: str) -> Spec:
+        return super().spec(name) if name in ("prior", "weights") else Spec(None, None)
+
+    def convert(self, name: str, value: Any) -> Any:
+        holders = self._holders(name)
+        return self.models[holders[0]].convert(name, value) if holders else as_numbers(name, value)
+
+    def replace(self, changes: Mapping[str, Any], **fields: Any) -> "ModelAverage":
+        members = {}
+        for label, member in self.models.items():
+            shared = {name: value for name, value in changes.items() if label in self._holders(name)}
+            prefix = f"models.{label}."
+            own = {name.removeprefix(prefix): value for name, value in changes.items() if name.startswith(prefix)}
+            members[label] = member.replace(shared | own)
+        tables = {name: changes[name] for name in ("prior", "weights") if name in changes}
+        return super().replace(tables, models=members, **fields)
+
+    def nodes(self) -> Iterator[tuple[str, Any, Any, bool]]:
+        for name in ("prior", "weights"):
+            yield name, getattr(self, name), None, getattr(self, name) is not None
+        for label, member in self.models.items():
+            yield from ((f"models.{label}.{name}", value, None, leaf) for name, value, _, leaf in member.nodes())
+
+    def check(self) -> None:
+        require_table(self.levels)
+        for name, table in (("prior", self.prior), ("weights", self.weights)):
+            if table is not None and table.shape not in ((), self.levels):
+                raise ValueError(f"`{name}` must have the shape of `models`, {self.levels}; got {table.shape}.")
+
+    def conditions(self) -> Iterator[Condition]:
+        for name, table in (("prior", self.prior), ("weights", self.weights)):
+            if table is not None and table.ndim:
+                yield table[self._places()].sum() > 0, f"`{name}` must be positive for some model."
+
+    def validate(self) -> None:
+        super().validate()
+        for member in self.models.values():
+            member.validate()
+
+    def _places(self) -> tuple[np.ndarray, ...]:
+        return tuple(np.transpose([place for _, place in self.cells]))
+
+    def graph(self) -> Graph:
+        varied = (name for name, places in zip(self.factors, self._places()) if len(set(places)) > 1)
+        return Graph((*arrows(varied, DATA, PARAMETERS), *arrows([PARAMETERS], DATA, Y)))
+
+    def explain_failure(self) -> str:
+        for label, member in self.models.items():
+            try:
+                decompose(member)
+            except ValueError as error:
+                return f"In the member {label}: {error}"
+        return (
+            "The members' evidence cannot be compared: they must have the same data, and proper priors under which "
+            "those data are possible. Otherwise give `weights`."
+        )
+
+    def point(self, context: Context) -> tuple[Decomposition, Any]:
+        weighed = self.weights is None
+        if context.evidence and not weighed:
+            raise ValueError("An average with given `weights` supplies no evidence. Give the outer one `weights` too.")
+        members, valids = zip(
+            *(evaluate(self.models[label], context.key, context.dtype, weighed) for label, _ in self.cells)
+        )
+        batch = _common_batch(members)
+        log_evidence = [d.evidence.log if weighed else jnp.zeros_like(d.total) for d in members]
+        summaries = [(log, d.mean, d.residual, d.explained()) for log, d in zip(log_evidence, members)]
+        stacked = jnp.stack(
+            [jnp.stack([jnp.broadcast_to(x, batch) for x in row], axis=-1) for row in summaries], axis=-1
+        )
+        table = self.prior if weighed else self.weights
+        prior = jnp.broadcast_to(jnp.asarray(1 if table is None else table, context.dtype), self.levels)[self._places()]
+
+        def average(prior: Array, summary: Array) -> tuple[Decomposition, Array]:
+            log, *values = model_average(self.levels, self._places(), prior, *summary)
+            return self.result(self._layout(), self._story(), *values, method="a weighted average of models"), log
+
+        d, log = map_points(average, prior, [stacked], [tuple(range(len(batch)))], batch)
+        valid = jnp.isfinite(log) & jnp.all(jnp.isfinite(stacked[..., 0, :]), axis=-1)
+        for member in (*valids, *(_same_data(members) if weighed else ())):
+            valid &= jnp.broadcast_to(member, batch)
+        if errors := [jnp.broadcast_to(m.measures["error"], batch) for m in members if "error" in m.measures]:
+            d = dataclasses.replace(d, measures={"error": jnp.stack(errors).max(axis=0)})
+        if context.evidence:
+            d = dataclasses.replace(d, evidence=dataclasses.replace(members[0].evidence, log=log))
+        return with_labels(d, next((m.labels for m in members if m.labels.dims), d.labels)), valid
+
+    def _layout(self) -> Listed:
+        k = len(self.factors)
+        variable, known = np.broadcast_arrays(*edges(k + 1))
+        # Each factor's terms, then those of the parameters; given the parameters, the factors add nothing.
+        columns = np.where(variable == k, (k << (k - 1)) + known, Dense(k).column(variable, known))
+        return Listed(k + 1, tuple(np.where(known >> k, ZERO, columns).ravel().tolist()))
+
+    def _story(self) -> Story:
+        steps = ((name, f"not knowing which {name} is right") for name in self.factors)
+        return Story.of(
+            *steps, (PARAMETERS, "not knowing a model's own parameters"), residual="noise within the models"
+        )
+
+
+def _common_batch(members: Sequence[Decomposition]) -> tuple[int, ...]:
+    shapes = {d.total.shape for d in members} - {()}
+    if len(shapes) > 1 or len({d.labels for d in members if d.labels.dims}) > 1:
+        raise ValueError(f"The members' batches must have the same shape and labels; got the shapes {shapes}.")
+    return shapes.pop() if shapes else ()
+
+
+def _same_data(members: Sequence[Decomposition]) -> Iterator[Array]:
+    """Whether each member's evidence is for the first one's data."""
+    first, *others = evidence = [d.evidence for d in members if d.evidence is not None]
+    if len(kinds := {e.kind for e in evidence}) > 1:
+        listed = " and for ".join(sorted(map(str, kinds)))
+        raise ValueError(
+            f"Evidence for {listed} cannot be compared. Build the members from the same data, or give `weights`."
+        )
+    rank = members[0].total.ndim
+    for other, d in zip(others, members[1:]):
+        for ours, theirs in zip(first.data, other.data):
+            core = ours.shape[rank:]
+            if core != theirs.shape[d.total.ndim :]:
+                raise ValueError(
+                    "The members have data of different lengths. Give them the same data, or give `weights`."
+                )
+            ours, theirs = (jnp.broadcast_to(x, np.broadcast_shapes(ours.shape, theirs.shape)) for x in (ours, theirs))
+            yield jnp.all(jnp.isclose(ours, theirs, rtol=1e-6, atol=0), axis=tuple(range(-len(core), 0)))

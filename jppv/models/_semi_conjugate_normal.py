@@ -1,0 +1,67 @@
+"""A normal mean and precision with independent priors."""
+
+import dataclasses
+from typing import Any, ClassVar, Self
+
+from jppv_kernels.semi_conjugate import semi_conjugate
+
+from .._decomposition import Decomposition
+from .._domains import NON_NEGATIVE, POSITIVE, REAL
+from .._graph import DATA, Graph, Y, arrows
+from .._layout import ZERO, Listed
+from .._model import Context, Input, Model, given
+from .._results import Evidence, Story
+from ._summaries import NORMAL_DATA, summarise
+
+_STORY = Story.of(
+    ("precision", "not knowing how far to trust the data against the prior"),
+    ("mu", "not knowing the mean"),
+    residual="noise in a new observation",
+)
+_LAYOUT = Listed(2, (0, 1, 2, ZERO))  # mu fixes the predictive mean
+
+
+class SemiConjugateNormal(Model):
+    """Y ~ N(mu, 1 / precision), with mu ~ N(prior_mean, prior_sd^2) and precision ~ Gamma(prior_shape, prior_rate).
+
+    The n observations have mean ybar and variance yvar, which divides by n. Unlike under the conjugate prior,
+    T(precision) is positive: the precision decides how far mu moves from its prior. The residual is infinite unless
+    prior_shape + n / 2 > 1. The integral over the precision is by adaptive quadrature.
+
+    >>> import jppv
+    >>> model = SemiConjugateNormal(prior_mean=0, prior_sd=1, prior_shape=3, prior_rate=2, n=6, ybar=2.5, yvar=1.2)
+    >>> print(jppv.decompose(model).expansion().terms.round(4))
+    [0.0332 0.1776]
+    """
+
+    variables: ClassVar[tuple[str, ...]] = ("mu", "precision")
+    prior_mean: Input = given(REAL)
+    prior_sd: Input = given(POSITIVE)
+    prior_shape: Input = given(POSITIVE)
+    prior_rate: Input = given(POSITIVE)
+    n: Input = given(NON_NEGATIVE)
+    ybar: Input = given(REAL)
+    yvar: Input = given(NON_NEGATIVE)
+
+    @classmethod
+    def from_data(cls, y: Input, **inputs: Any) -> Self:
+        """The model for the observations along the last axis of `y`."""
+        data = summarise("y", y)
+        return cls(n=data.n, ybar=data.mean, yvar=data.variance, **inputs)
+
+    def graph(self) -> Graph:
+        return Graph(arrows(self.variables, DATA, Y), mean=("mu",))
+
+    def explain_failure(self) -> str:
+        return "The quadrature over the precision did not converge. Check that the prior is in the data's units."
+
+    def point(self, context: Context) -> tuple[Decomposition, Any]:
+        data = (self.n, self.ybar, self.yvar)
+        found = semi_conjugate(self.prior_mean, self.prior_sd, self.prior_shape, self.prior_rate, *data)
+        given_precision, residual = found.extras
+        mu = found.variance + given_precision
+        values = (found.mean, residual + mu, residual, mu, given_precision, found.variance)
+        d = self.result(_LAYOUT, _STORY, *values, method="adaptive quadrature", error=found.error)
+        if context.evidence:
+            d = dataclasses.replace(d, evidence=Evidence(found.log_mass, NORMAL_DATA, data))
+        return d, found.converged

@@ -1,0 +1,168 @@
+"""Discrete variables, with Y's mean and variance in each cell."""
+
+from math import prod
+from typing import TYPE_CHECKING, Any, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+
+from jppv_kernels.table import table_terms
+
+from .._decomposition import Decomposition
+from .._domains import NON_NEGATIVE
+from .._graph import DATA, Graph, Y, arrows
+from .._labels import is_labelled
+from .._layout import Dense
+from .._limits import TooLargeError, require_memory
+from .._model import Context, Input, Model, Spec, given
+from .._names import Names, distinct_names
+from .._precision import is_traced
+from .._results import Story
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+
+MAX_FACTORS = 14
+
+
+def require_table(levels: tuple[int, ...]) -> None:
+    """Raise if a table with these numbers of levels has too many margins."""
+    if len(levels) > MAX_FACTORS:
+        raise TooLargeError(f"A table has at most {MAX_FACTORS} variables; got {len(levels)}. Merge some into one.")
+    require_memory(
+        48 * prod(size + 1 for size in levels), f"A table of {levels} with its margins", "Merge some levels."
+    )
+
+
+class Table(Model):
+    """Discrete variables on the last K axes: each cell's weight, and Y's mean and variance in it.
+
+    Weights need not sum to 1, and the three tables broadcast. A cell without weight may hold anything, NaN included.
+    `from_xarray` and `from_dataframe` read ensembles with gaps and replicates.
+
+    >>> import jppv
+    >>> xor = jppv.decompose(Table(weights=1, mean=[[0, 1], [1, 0]], variance=0, variables=("a", "b")))
+    >>> print(xor.term("b"), xor.term("b", given="a"))
+    0.0 0.25
+    """
+
+    weights: Input = given(NON_NEGATIVE, kw_only=False)
+    mean: Input = given(None, kw_only=False)
+    variance: Input = given(None, kw_only=False)
+    variables: tuple[str, ...] = eqx.field(static=True)
+    allow_empty: bool = eqx.field(static=True, kw_only=True, default=False)  # NaN, not an error, for no weight at all
+
+    def __post_init__(self) -> None:
+        self.variables = distinct_names("variables", self.variables)
+        for name, table in self.roots().items():
+            if is_labelled(table):
+                missing = [variable for variable in self.variables if variable not in table.dims]
+                setattr(self, name, table.expand_dims(missing).transpose(..., *self.variables) if table.ndim else table)
+        super().__post_init__()
+
+    @classmethod
+    def from_xarray(
+        cls,
+        data: "xr.Dataset | xr.DataArray",
+        variables: Names,
+        *,
+        mean: Any = None,
+        variance: Any = 0,
+        weights: Any = None,
+        replicates: Names = (),
+    ) -> Self:
+        """An ensemble, whose other dimensions (time, space) are the batch. Lazy data are read in chunks.
+
+        Args:
+            data: the ensemble. NaN marks a gap.
+            variables: the dimensions to condition on.
+            mean: the name of Y's values, unless `data` holds only them.
+            variance: Y's variance about each value: a name, a number or a DataArray.
+            weights: likewise. By default, every cell that has a value weighs the same.
+            replicates: dimensions, such as "member", whose entries share their cell's weight, so that a model with 50
+                members weighs no more than one with 1. Their spread goes to the residual, unless they are variables.
+
+        A point of the batch with no values at all, such as a masked one, gives NaN.
+        """
+        from ._ensembles import from_xarray
+
+        names = distinct_names("variables", variables)
+        return cls(*from_xarray(data, names, mean, variance, weights, replicates), names, allow_empty=True)  # type: ignore[call-arg]
+
+    @classmethod
+    def from_dataframe(
+        cls,
+        frame: "pd.DataFrame",
+        variables: Names,
+        *,
+        mean: str,
+        variance: Any = 0,
+        weights: Any = None,
+        replicates: Names = (),
+        batch: Names = (),
+    ) -> Self:
+        """An ensemble in long form, a row for each value. The arguments name columns, and mean as in `from_xarray`.
+
+        `batch` names the columns (time, place) for each of whose combinations a decomposition is wanted.
+        """
+        from ._ensembles import to_dataset
+
+        ds, within = to_dataset(frame, variables, batch, replicates, (mean, variance, weights))
+        return cls.from_xarray(ds, variables, mean=mean, variance=variance, weights=weights, replicates=within)
+
+    def spec(self, name: str) -> Spec:
+        return super().spec(name)._replace(rank=len(self.variables))
+
+    def _levels(self) -> tuple[int, ...]:
+        k, shapes = len(self.variables), [table.shape for table in self.roots().values()]
+        try:
+            levels = np.broadcast_shapes(*(shape[-k:] for shape in shapes))
+        except ValueError:
+            levels = ()
+        if len(levels) < k or 0 in levels:
+            raise ValueError(
+                f"`weights`, `mean` and `variance` must broadcast, and end in an axis for each of {self.variables}; "
+                f"got the shapes {', '.join(map(str, shapes))}."
+            )
+        return levels
+
+    def check(self) -> None:
+        require_table(self._levels())
+        if any(map(is_traced, self.roots().values())):
+            return
+        weights, mean, variance = (np.asarray(table) for table in self.roots().values())
+        if not all(table.size for table in (weights, mean, variance)):
+            return
+        # The first test of each pair is one quick pass, and usually settles it.
+        if not np.isfinite([mean.min(), mean.max()]).all():
+            _require(np.isfinite(mean) | (weights == 0), "`mean` is missing or infinite")
+        if not variance.min() >= 0:
+            _require((variance >= 0) | (weights == 0), "`variance` is missing or negative")
+        if not self.allow_empty and weights.min() == 0:
+            cells = tuple(range(-min(weights.ndim, len(self.variables)), 0))
+            if not weights.any(axis=cells).all():
+                raise ValueError("`weights` are all zero in a table. Give some cell a positive weight.")
+
+    def graph(self) -> Graph:
+        # A variable with one level is a constant.
+        return Graph(arrows((name for name, size in zip(self.variables, self._levels()) if size > 1), DATA, Y))
+
+    def point(self, context: Context) -> tuple[Decomposition, Any]:
+        levels = self._levels()
+        variance = jnp.broadcast_to(self.variance, levels) if self.variance.size > 1 else self.variance.reshape(())
+        weight, *values = table_terms(
+            jnp.broadcast_to(self.weights, levels), jnp.broadcast_to(self.mean, levels), variance
+        )
+        valid = (weight > 0) & jnp.isfinite(values[0]) & (values[2] >= 0)
+        if self.allow_empty:
+            valid, values = valid | (weight == 0), [jnp.where(weight == 0, jnp.nan, value) for value in values]
+        story = Story.plain(self.variables, residual="spread within the cells")
+        return self.result(Dense(len(levels)), story, *values, method="exact sums"), valid
+
+
+def _require(sound: np.ndarray, problem: str) -> None:
+    if not sound.all():
+        where = ", ".join(map(str, np.unravel_index(sound.argmin(), sound.shape)))
+        raise ValueError(f"{problem} in a cell that has weight, at index {where}. Fill it, or set its weight to 0.")
