@@ -5,13 +5,16 @@ import sys
 
 import jax
 
-from . import process, sweeps
+from . import calls, process, sweeps
 from .timing import HEADER
 
 GROUPS = {
     "gaussian": sweeps.gaussian,
     "hierarchy": sweeps.hierarchy,
     "pooling": sweeps.pooling,
+    "semi-conjugate": sweeps.semi_conjugate,
+    "table": calls.tables,
+    "calls": calls.single,
     "cli": process.command_line,
     "memory": process.memory,
 }

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numba
 import numpy as np
+import xarray as xr
 from numpyro.infer.hmc import hmc
 from numpyro.infer.util import initialize_model
 
@@ -101,3 +102,27 @@ def nuts(model: Callable[..., None], **inputs: Any) -> Callable[[], Any]:
             return jax.block_until_ready(chain(jax.random.key(1)))
 
     return fit
+
+
+def table_by_margins(weights: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """v(S) for every subset, from NumPy's sums over contiguous tables whose last axis is the batch."""
+    k, moments, explained = weights.ndim - 1, weights * mean, []
+    for mask in range(2**k):
+        summed = tuple(axis for axis in range(k) if not mask >> axis & 1)
+        ratio = np.square(moments.sum(summed)) / weights.sum(summed)
+        explained.append(ratio.reshape(-1, weights.shape[-1]).sum(0))
+    return (np.array(explained) - explained[0]) / weights.reshape(-1, weights.shape[-1]).sum(0)
+
+
+def table_by_ordering(weights: np.ndarray, mean: np.ndarray) -> list[xr.DataArray]:
+    """Each order's terms from the innermost out, by xarray's weighted reductions."""
+    names = [f"v{i}" for i in range(weights.ndim - 1)]
+    table = xr.Dataset({"w": ((*names, "batch"), weights), "m": ((*names, "batch"), mean)})
+    chances, terms = table.w / table.w.sum(names), []
+    for order in permutations(names):
+        chance, values, outer = chances, table.m, list(order)
+        while outer:
+            inner, grouped = outer.pop(), values.weighted(chance)
+            chance, values = chance.sum(inner), grouped.mean(inner)
+            terms.append((chance * grouped.var(inner)).sum(outer))
+    return terms

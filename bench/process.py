@@ -17,13 +17,20 @@ from bench import sweeps
 {}
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
 """
-# For each case: its sweep at a given size, two sizes, and the bytes of result that each unit of size adds.
+# For each case: its call at a given size, two sizes, and the bytes of result that each unit of size adds.
 _SWEEPS = {
     "Gaussian, K = 6": (
         "jppv.sweep(sweeps.gaussian_line(6)[2], {{'h': np.linspace(0, 1, {})}})",
         2**18,
         2**20,
         195 * 8,
+    ),
+    # For tables the measure is the input: three arrays of 81 cells each.
+    "Table, K = 4 (over its input)": (
+        "jppv.decompose(jppv.Table(*np.random.default_rng(0).random((3, {}, 3, 3, 3, 3)), tuple('abcd')))",
+        2**16,
+        2**18,
+        3 * 81 * 8,
     ),
     "NormalHierarchy": (
         "a = np.arange(1, 257); grid = {{'n': range({}), 'level_sd.mu': a, 'level_sd.nu': a}}; "

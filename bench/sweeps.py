@@ -77,3 +77,19 @@ def pooling() -> Iterator[Row]:
         yield compare(
             f"PartialPooling, {label} group, 128 x 128", ours, "NUTS per point", refit, scale=128**2, at_least=3000
         )
+
+
+def independent_priors(y: np.ndarray) -> None:
+    """The semi-conjugate normal."""
+    mu, precision = numpyro.sample("mu", dist.Normal(0, 1)), numpyro.sample("precision", dist.Gamma(3, 2))
+    numpyro.sample("y", dist.Normal(mu, precision**-0.5), obs=y)
+
+
+def semi_conjugate() -> Iterator[Row]:
+    y = np.array([1.1, 3.9, 2.2, 2.6, 1.4, 3.8])
+    model = jppv.models.SemiConjugateNormal.from_data(y, prior_mean=0, prior_sd=1, prior_shape=3, prior_rate=2)
+    ours = partial(
+        jppv.sweep, model, {"prior_sd": np.geomspace(0.1, 10, 128), "prior_rate": np.geomspace(0.1, 10, 128)}
+    )
+    refit = baselines.nuts(independent_priors, y=y)
+    yield compare("SemiConjugateNormal, 128 x 128", ours, "NUTS per point", refit, scale=128**2, at_least=3000)

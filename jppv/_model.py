@@ -181,7 +181,7 @@ class Model(eqx.Module):
         """A copy with some inputs changed, by dotted name. Nothing is converted or checked."""
         copy = object.__new__(type(self))
         copy.__dict__.update(self.__dict__, **fields)
-        copy.store({name: _nested.change(name, value, changes) for name, value in self.roots().items()})
+        copy.store({name: _nested.change(name, value, changes) for name, value in copy.roots().items()})
         return copy
 
     def batch_shapes(self) -> dict[str, tuple[int, ...]]:

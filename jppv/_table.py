@@ -93,7 +93,7 @@ def _batch(d: Decomposition) -> list[list[str]]:
         headline.append(f"{empty:,} of them are NaN, and are left out below.")
     mean, total = (f"{number(np.fmin.reduce(x, None))} to {number(np.fmax.reduce(x, None))}" for x in (d.mean, d.total))
     headline.append(f"Predictive mean {mean}, variance {total}.")
-    rows = [("source", "term", "least share", "median", "greatest")]
+    rows: list[tuple[str, ...]] = [("source", "term", "least share", "median", "greatest")]
     for phrase, symbol, values in _own_terms(d):
         shares = (values / d.total)[np.isfinite(d.total) & (d.total > 0)]
         rows.append((phrase, symbol, *map(percent, np.quantile(shares, [0, 0.5, 1]) if shares.size else [np.nan] * 3)))

@@ -106,7 +106,7 @@ FAMILIES = {
     "TwoWayRandomEffects": lambda x: models.TwoWayRandomEffects(
         rows=4, columns=3, n=x, noise_sd=1, row_sd=2, column_sd=0.5
     ),
-    "HiddenMarkov": lambda x: models.HiddenMarkov(**_chain(x), states=[0, 1, 1]),
+    "HiddenMarkov": lambda x: models.HiddenMarkov(**_chain(x), states=[1, 1, 0]),
     "estimated HiddenMarkov": lambda x: models.HiddenMarkov(**_chain(x), estimates=[0, 0, 0]),
     "LinearMixed": lambda x: models.LinearMixed(
         blocks=("slope", "site"),

@@ -56,10 +56,10 @@ def from_xarray(
     for corner in np.ndindex(*(-(-size // length) for size, length in zip(shape, step))):
         part = tuple(slice(at * length, (at + 1) * length) for at, length in zip(corner, step))
         pieces = (x.variable.isel(dict(zip(batch, part)), missing_dims="ignore").compute() for x in fields.values())
-        arrays = (as_numbers(name, piece.set_dims(dims).values) for name, piece in zip(fields, pieces))
+        mean, variance, mass = (as_numbers(name, piece.set_dims(dims).values) for name, piece in zip(fields, pieces))
         # Explicit weights may speak of single members, or only of the cells that the members share.
         shared = tuple(dims.index(name) for name in within if name not in fields["weights"].dims)
-        tables[(slice(None), *part)] = _reduce(*arrays, shared, len(pooled), explicit=weights is not None)  # type: ignore[call-arg]
+        tables[(slice(None), *part)] = _reduce(mean, variance, mass, shared, len(pooled), explicit=weights is not None)
     coords = {name: c for name, c in values.coords.items() if c.dims and set(c.dims) <= {*batch, *variables}}
     return tuple(xr.DataArray(table, coords, (*batch, *variables)) for table in tables)
 

@@ -32,7 +32,7 @@ class Gaussian(Model):
     """
 
     covariance: Input = given(None, 2, kw_only=False)
-    variables: tuple[str, ...] = eqx.field(static=True)
+    variables: tuple[str, ...] = eqx.field(static=True)  # type: ignore[misc]
     sizes: Any = eqx.field(static=True, default=None)
     mean: Input = given(REAL, kw_only=False, default=0)
     slack: float = eqx.field(static=True, default=0.0, kw_only=True, repr=False)

@@ -60,7 +60,7 @@ class ModelAverage(Model):
     """
 
     models: Any = given(None, None, kw_only=False)
-    variables: tuple[str, ...] = eqx.field(static=True)
+    variables: tuple[str, ...] = eqx.field(static=True)  # type: ignore[misc]
     prior: Input | None = given(NON_NEGATIVE, None, default=None)
     weights: Input | None = given(NON_NEGATIVE, None, default=None)
     # Worked out from `models`: each member's name and place, and the number of levels of each factor.

@@ -51,7 +51,7 @@ class Table(Model):
     weights: Input = given(NON_NEGATIVE, kw_only=False)
     mean: Input = given(None, kw_only=False)
     variance: Input = given(None, kw_only=False)
-    variables: tuple[str, ...] = eqx.field(static=True)
+    variables: tuple[str, ...] = eqx.field(static=True)  # type: ignore[misc]
     allow_empty: bool = eqx.field(static=True, kw_only=True, default=False)  # NaN, not an error, for no weight at all
 
     def __post_init__(self) -> None:
@@ -89,7 +89,8 @@ class Table(Model):
         from ._ensembles import from_xarray
 
         names = distinct_names("variables", variables)
-        return cls(*from_xarray(data, names, mean, variance, weights, replicates), names, allow_empty=True)  # type: ignore[call-arg]
+        tables = from_xarray(data, names, mean, variance, weights, replicates)
+        return cls(tables[0], tables[1], tables[2], variables=names, allow_empty=True)
 
     @classmethod
     def from_dataframe(

@@ -32,7 +32,7 @@ _FAR = 100  # an integrand this far below its value at the mode, in logarithms, 
 class _Posterior(NamedTuple):
     phi: Function  # a `jax.tree_util.Partial`
     total: Array
-    count: Array
+    size: Array  # the count
     mode: Array
     width: Array
 
