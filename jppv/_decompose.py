@@ -90,7 +90,9 @@ def _batch(model: Model, key: Array | None, dtype: np.dtype) -> Decomposition:
     program = job.plan.program
     shapes = program.shapes(batch.shape)[1:]
     require_memory(sum(x.size for x in shapes) * dtype.itemsize, "This batch", "Use jppv.sweep with `output`.")
-    arrays = [np.empty(x.shape, x.dtype) for x in shapes]
+    # One allocation, since NumPy asks for huge pages only for a large one.
+    block = np.empty(sum(x.size for x in shapes), dtype)
+    arrays = [part.reshape(x.shape) for x, part in zip(shapes, np.split(block, np.cumsum([x.size for x in shapes])))]
 
     def write(leaf: int, corner: _stream.Corner | None, value: np.ndarray) -> None:
         if corner is None:

@@ -1,4 +1,4 @@
-"""Large result buffers that XLA can write straight into, at the speed of NumPy's own.
+"""Host memory that XLA can write and read directly.
 
 A fresh XLA buffer on the CPU costs a page fault every 4 kB, several times the cost of filling it, and XLA will not
 write into memory that NumPy owns. NumPy escapes the faults by asking Linux for huge pages. This asks the same for
@@ -16,6 +16,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 AVAILABLE = hasattr(mmap, "MADV_HUGEPAGE")
+_ALIGNMENT = 64
 
 
 def _advise(context: Any, buffers: Sequence[Any]) -> None:
@@ -40,3 +41,10 @@ class _Owner:
 def take_over(array: jax.Array) -> np.ndarray:
     """A writable NumPy array over the memory of a JAX array that nothing else refers to."""
     return np.asarray(_Owner(array))
+
+
+def aligned(like: jax.ShapeDtypeStruct) -> np.ndarray:
+    """An empty array that XLA can read in place. Any other it first copies, into fresh pages."""
+    size = like.size * like.dtype.itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(like.dtype).reshape(like.shape)

@@ -46,9 +46,7 @@ class Plan:
             if not alone:  # the chunks already fill every core
                 options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
 
-        def compute(shared: list[Any], mapped: list[Any], out: list[Any]) -> list[Any]:
-            return self.program.run(chunk, shared, mapped, out) if tiled else self.program.tile(chunk, shared, mapped)
-
+        compute = partial(self.program.run, chunk, box(chunk, self.program.tile_points()) if tiled else chunk)
         # The outputs go in to be written over: fresh ones would cost a page fault every 4 kB.
         jitted = jax.jit(compute, donate_argnums=2, keep_unused=True, compiler_options=options)
         return jitted.lower(list(shared), list(mapped), list(self.program.shapes(chunk))).compile()
@@ -164,12 +162,15 @@ def _in_chunks(
     # An axis that no chunk cuts goes to the device once.
     uncut = {i: jax.device_put(x) for i, x in enumerate(varying.arrays) if prod(window(varying.axes[i], counts)) == 1}
 
-    def pieces(corner: Corner) -> list[Any]:
-        cut = enumerate(zip(varying.arrays, varying.axes))
-        return [uncut[i] if i in uncut else x[window(along, corner)] for i, (x, along) in cut]
+    shapes = [window(along, chunk) + x.shape[len(along) :] for x, along in zip(varying.arrays, varying.axes)]
 
-    examples = (tuple(map(_abstract, arrays)) for arrays in (shared, pieces(tuple(map(slice, chunk)))))
-    compiled = job.plan.compiled(chunk, True, threads == 1, *examples)
+    def pieces(corner: Corner, staging: dict[int, np.ndarray]) -> list[Any]:
+        for i, buffer in staging.items():
+            buffer[...] = varying.arrays[i][window(varying.axes[i], corner)]
+        return [staging[i] if i in staging else uncut[i] for i in range(len(shapes))]
+
+    mapped = tuple(jax.ShapeDtypeStruct(shape, x.dtype) for shape, x in zip(shapes, varying.arrays))
+    compiled = job.plan.compiled(chunk, True, threads == 1, tuple(map(_abstract, shared)), mapped)
     leaves = [
         (write, [axis in along for axis in range(len(chunk))]) for write, along in zip(writers, program.out_axes[1:])
     ]
@@ -192,6 +193,7 @@ def _in_chunks(
         # Each thread takes one stretch of the grid, so that no two of them fault on the same page of the result.
         with computing_in(job.dtype):
             out = _zeros(program.shapes(chunk))
+            staging = {i: _pages.aligned(x) for i, x in enumerate(mapped) if i not in uncut}
             for number in range(chunks * thread // threads, chunks * (thread + 1) // threads):
                 if stop.is_set():
                     return
@@ -199,7 +201,7 @@ def _in_chunks(
                 due = [int(at) * length for at, length in zip(np.unravel_index(number, counts), chunk)]
                 starts = [min(at, size - length) for at, size, length in zip(due, varying.shape, chunk)]
                 corner = tuple(slice(start, start + length) for start, length in zip(starts, chunk))
-                out = compiled(shared, pieces(corner), out)
+                out = compiled(shared, pieces(corner, staging), out)
                 deliver(out, starts, corner)
                 advance(prod(part.stop - at for part, at in zip(corner, due)))
 

@@ -48,7 +48,7 @@ class Table(Model):
     0.0 0.25
     """
 
-    weights: Input = given(NON_NEGATIVE, kw_only=False)
+    weights: Input = given(None, kw_only=False)
     mean: Input = given(None, kw_only=False)
     variance: Input = given(None, kw_only=False)
     variables: tuple[str, ...] = eqx.field(static=True)  # type: ignore[misc]
@@ -136,15 +136,20 @@ class Table(Model):
         weights, mean, variance = (np.asarray(table) for table in self.roots().values())
         if not all(table.size for table in (weights, mean, variance)):
             return
-        # The first test of each pair is one quick pass, and usually settles it.
-        if not np.isfinite([mean.min(), mean.max()]).all():
-            _require(np.isfinite(mean) | (weights == 0), "`mean` is missing or infinite")
+        # Tables can be large, so each gets one quick pass, and a closer look only if that finds something.
+        with np.errstate(over="ignore", invalid="ignore"):
+            if not np.isfinite(np.linalg.norm(mean)):
+                _require(np.isfinite(mean) | (weights == 0), "`mean` is missing or infinite")
         if not variance.min() >= 0:
             _require((variance >= 0) | (weights == 0), "`variance` is missing or negative")
-        if not self.allow_empty and weights.min() == 0:
+        if not weights.min() > 0:
+            NON_NEGATIVE.require("weights", weights)
             cells = tuple(range(-min(weights.ndim, len(self.variables)), 0))
-            if not weights.any(axis=cells).all():
+            if not self.allow_empty and not weights.any(axis=cells).all():
                 raise ValueError("`weights` are all zero in a table. Give some cell a positive weight.")
+
+    def explain_failure(self) -> str:
+        return "`weights` must be finite, and neither they nor `mean` may be so large that their sums overflow."
 
     def graph(self) -> Graph:
         # A variable with one level is a constant.

@@ -73,7 +73,7 @@ def _greatest(size: int, batched: list[bool], count: Array) -> tuple[Array, bool
 
 def add_up(values: Array, axis: int = 0) -> Array:
     """The sum over an axis. XLA's reductions over a short axis are slow on a CPU, so those are unrolled."""
-    if values.shape[axis] > 16:
+    if values.shape[axis] > 32:
         return values.sum(axis=axis)
     first, *rest = jnp.unstack(values, axis=axis)
     return sum(rest, first)

@@ -102,12 +102,13 @@ class Pointwise:
         pairs = zip(self.outputs, self.out_axes)
         return tuple(jax.ShapeDtypeStruct(x.shape + window(along, shape), x.dtype) for x, along in pairs)
 
-    def run(self, shape: Shape, shared: list[Array], mapped: Sequence[Array], out: list[Array] | None = None) -> Any:
+    def run(
+        self, shape: Shape, tile: Shape, shared: list[Array], mapped: Sequence[Array], out: list[Array] | None = None
+    ) -> Any:
         """The output leaves over a grid, computed tile by tile and written over `out`."""
-        tile = box(shape, self.tile_points())
         counts = [-(-size // length) for size, length in zip(shape, tile)]
         if prod(counts) == 1:
-            return self.tile(shape, shared, mapped)
+            return self._tile(shape, shared, mapped)
 
         def step(index: Array, out: list[Array]) -> list[Array]:
             # Slicing and updating both clamp, so a ragged last tile steps back and overlaps the one before.
@@ -120,14 +121,12 @@ class Pointwise:
                 pieces.append(jax.lax.dynamic_slice(x, corner, window(along, tile) + core))
             return [
                 jax.lax.dynamic_update_slice(whole, piece, (zero,) * (whole.ndim - len(along)) + window(along, starts))
-                for whole, piece, along in zip(out, self.tile(tile, shared, pieces), self.out_axes)
+                for whole, piece, along in zip(out, self._tile(tile, shared, pieces), self.out_axes)
             ]
 
         return jax.lax.fori_loop(0, prod(counts), step, out or zeros(self.shapes(shape)))
 
-    def tile(self, shape: Shape, shared: list[Array], mapped: Sequence[Array]) -> list[Array]:
-        """The output leaves over a grid, all at once."""
-
+    def _tile(self, shape: Shape, shared: list[Array], mapped: Sequence[Array]) -> list[Array]:
         def point(*values: Array) -> list[Array]:
             return [jnp.asarray(x) for x in jax.core.eval_jaxpr(self._late, [], *shared, *values)]
 
@@ -154,5 +153,5 @@ def points_first(leaf: Any, along: Axes, shape: Shape) -> Any:
 def map_points(fn: Callable[..., Any], fixed: Any, mapped: Sequence[Array], axes: Sequence[Axes], shape: Shape) -> Any:
     """`fn(fixed, *point)` at every point of a grid, with the grid's axes first. Traceable and differentiable."""
     program = Pointwise(fn, fixed, mapped, axes)
-    leaves = program.run(shape, program.share(program.constants, fixed), mapped)
+    leaves = program.run(shape, box(shape, program.tile_points()), program.share(program.constants, fixed), mapped)
     return program.unflatten(points_first(x, along, shape) for x, along in zip(leaves, program.out_axes))

@@ -1,10 +1,11 @@
 """Every term of a table of discrete variables.
 
-Each axis gains one more slot, which holds the sum over that axis. The resulting cube holds every margin of the table,
-each summed from the next larger one. T(i | S) is the weighted sum of squared differences between a margin's means
-along axis i and their mean in that axis's extra slot, so no two variances are subtracted.
+T(i | S) is the weighted sum of squared differences between the means of the margin S + i and those of the margin S, so
+no two variances are subtracted. Each axis gains one more slot, which holds the sum over that axis. The resulting cube
+holds every margin, each summed from the next larger one, in a program whose size does not grow like 2^K.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -14,18 +15,42 @@ from jaxtyping import Float
 
 from .lanes import add_up, batch_last
 from .ratios import average
+from .whiten import matmul
 
 
 def table_terms(weights: Float[Array, "*cells"], mean: Array, variance: Array) -> tuple[Array, ...]:
-    """The total weight, Y's mean, its variance and the residual; then for each variable its terms by subset.
+    """The total weight, Y's mean, its variance and the residual; then each variable's terms by subset.
 
-    `variance` is a table or one number. Where a weight is zero, the mean and variance may be anything.
+    `variance` is a table or one number. Where a weight is zero, the mean and variance may be anything. A negative
+    weight makes the total weight NaN, and a negative variance the residual.
     """
     kernel = batch_last(partial(_table, False), derivative=partial(_table, True))
-    return kernel(weights, mean, variance)
+    mass, centre, explained, *terms = kernel(weights, mean)
+    if variance.ndim:
+        variance = jnp.where((weights > 0) & (variance < 0), jnp.nan, _known(weights, variance))
+        variance = average(matmul(weights.ravel(), variance.ravel()), mass)
+    return mass, centre, explained + variance, variance, *terms
 
 
-def _total(values: Array) -> Array:
+def _known(weights: Array, values: Array) -> Array:
+    """A missing value counts as 0 where it has no weight, and spoils the result where it has."""
+    return jnp.where((weights == 0) & ~jnp.isfinite(values), 0, values)
+
+
+def _along(axis: int, summand: Callable[..., Array], *arrays: Array) -> Array:
+    """The sum of `summand` over one axis. A short one is taken level by level, so that XLA stores no summand."""
+    levels = arrays[0].shape[axis]
+    if levels > 32:
+        return summand(*arrays).sum(axis)
+    first, *rest = (
+        summand(*(jax.lax.index_in_dim(x, i % x.shape[axis], axis, False) for x in arrays)) for i in range(levels)
+    )
+    return sum(rest, first)
+
+
+def _total(summand: Callable[..., Array], *arrays: Array) -> Array:
+    """The sum of `summand` over every axis but the lanes."""
+    values = _along(0, summand, *arrays)
     while values.ndim > 1:
         values = add_up(values)
     return values
@@ -42,34 +67,26 @@ def _apart(values: Array, axis: int) -> tuple[Array, Array]:
     return jax.lax.slice_in_dim(values, 0, -1, axis=axis), jax.lax.slice_in_dim(values, -1, None, axis=axis)
 
 
-def _table(one_sided: bool, weights: Array, mean: Array, variance: Array) -> tuple[Array, ...]:
+def _table(one_sided: bool, weights: Array, mean: Array) -> tuple[Array, ...]:
     k = weights.ndim - 1
-    # A missing value counts as 0 where it has no weight, and spoils the result where it has.
-    mean = jnp.where((weights == 0) & ~jnp.isfinite(mean), 0, mean)
-    mass = _total(weights)
-    centre = average(_total(weights * mean), mass)
-    if variance.ndim > 1:
-        variance = jnp.where((weights == 0) & ~jnp.isfinite(variance), 0, variance)
-        variance = average(_total(weights * jnp.where((variance < 0) & (weights > 0), jnp.nan, variance)), mass)
-    mean -= jnp.expand_dims(centre, range(k))
+    mass = _total(lambda weight: jnp.where(weight < 0, jnp.nan, weight), weights)
+    centre = average(_total(lambda weight, value: weight * _known(weight, value), weights, mean), mass)
+    mean = _known(weights, mean) - jnp.expand_dims(centre, range(k))
     margins, moments = _cube(weights), _cube(weights * mean)
     means = average(moments, margins)
     squares = _cube(weights * mean * mean) if one_sided else moments
-
     terms = []
     for axis in range(k):
         (weight, outer), (inner_mean, outer_mean) = _apart(margins, axis), _apart(means, axis)
-        parts = weight * (inner_mean - outer_mean) ** 2
+        parts = _along(axis, lambda w, inner, outer: w * (inner - outer) ** 2, weight, inner_mean, outer_mean)
         if one_sided:
             # Zero in value. It supplies the derivative for weight that enters an empty margin, whose mean it sets.
             entering = _apart(squares, axis)[0] - 2 * outer_mean * _apart(moments, axis)[0]
-            parts += jnp.where((weight == 0) & (outer > 0), entering, 0)
-        parts = add_up(parts, axis)
+            parts += add_up(jnp.where((weight == 0) & (outer > 0), entering, 0), axis)
         for other in range(k - 1):
             levels, slot = _apart(parts, other)
             parts = jnp.concatenate([slot, jnp.expand_dims(add_up(levels, other), other)], other)
         # The first variable is a mask's lowest bit.
-        parts = parts.transpose(*reversed(range(k - 1)), k - 1).reshape(-1, len(mass))
-        terms.append(average(parts, mass[None]))
+        terms.append(average(parts.transpose(*reversed(range(k - 1)), k - 1).reshape(-1, len(mass)), mass[None]))
     # Along the variables' own order, each is given all those before it.
-    return mass, centre, sum((term[2**i - 1] for i, term in enumerate(terms)), variance), variance, *terms
+    return mass, centre, add_up(jnp.stack([term[2**i - 1] for i, term in enumerate(terms)])), *terms
