@@ -19,6 +19,7 @@ from .._evaluate import evaluate, with_labels
 from .._graph import DATA, Graph, Y, arrows
 from .._labels import Labels
 from .._layout import ZERO, Dense, Listed, edges
+from .._limits import TooLargeError
 from .._model import Condition, Context, Input, Model, Spec, given
 from .._names import distinct_names
 from .._results import Story
@@ -69,8 +70,10 @@ class ModelAverage(Model):
 
     def __post_init__(self) -> None:
         self.variables = (*distinct_names("variables", self.variables), PARAMETERS)
-        if PARAMETERS in self.factors or len(self.factors) > _MAX_FACTORS:
-            raise ValueError(f"`variables` names the factors, at most {_MAX_FACTORS}; {PARAMETERS!r} is added to them.")
+        if PARAMETERS in self.factors:
+            raise ValueError(f"`variables` names only the factors; {PARAMETERS!r} is added to them.")
+        if len(self.factors) > _MAX_FACTORS:
+            raise TooLargeError(f"An average has at most {_MAX_FACTORS} factors. Merge some into one.")
         if self.prior is not None and self.weights is not None:
             raise ValueError("Give `prior`, to be updated by the evidence, or final `weights`, but not both.")
         members = dict(_cells("models", self.models, len(self.factors)))
