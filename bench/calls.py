@@ -11,7 +11,14 @@ import jppv
 from . import baselines, sweeps
 from .timing import Row, compare
 
-TABLES = [((4, 4, 4), 50_000), ((3, 20, 5), 20_000), ((3, 4, 5, 2), 40_000), ((3,) * 5, 20_000), ((3,) * 6, 20_000)]
+TABLES = [
+    ((3, 3, 3), 50_000),
+    ((4, 4, 4), 50_000),
+    ((3, 20, 5), 20_000),
+    ((3, 4, 5, 2), 40_000),
+    ((3,) * 5, 20_000),
+    ((3,) * 6, 20_000),
+]
 
 
 def _tables(weights: np.ndarray, mean: np.ndarray, variance: np.ndarray) -> jppv.Decomposition:

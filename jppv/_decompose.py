@@ -16,7 +16,7 @@ from ._evaluate import batched_inputs, evaluate, nan_unless, with_labels
 from ._labels import Labels
 from ._limits import require_memory
 from ._model import Model
-from ._precision import computing_in, eager_dtype, in_transform, traced_dtype
+from ._precision import computing_in, eager_dtype, in_transform, traced_dtype, unshared
 
 _UNLABELLED = Labels()
 _evaluate = jax.jit(evaluate, static_argnums=2)
@@ -42,13 +42,13 @@ def decompose(model: Model, *, key: Array | None = None) -> Decomposition:
     """
     require_model(model)
     if in_transform():
-        return _traced(model, key, traced_dtype(jax.tree.leaves(model)))
+        return _traced(unshared(model), key, traced_dtype(jax.tree.leaves(model)))
     dtype = eager_dtype()
     batched = model.batch_shapes() if any(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(model)) else {}
     if batched and model.noise not in batched:
         return _batch(model, key, dtype)
     with computing_in(dtype):
-        d, valid = jax.tree.map(lambda x: np.asarray(x)[()], _evaluate(model, key, dtype))
+        d, valid = jax.tree.map(lambda x: np.asarray(x)[()], _evaluate(unshared(model), key, dtype))
     if not valid.all():
         fail(model, dtype)
     return d

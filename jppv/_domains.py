@@ -42,6 +42,12 @@ def as_numbers(name: str, value: Any, *, integers: bool = False) -> Any:
         return value
     if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
         return jax.numpy.asarray(value)
+    if (
+        hasattr(value, "columns")
+        and set(value.columns) == set(value.index)
+        and list(value.columns) != list(value.index)
+    ):
+        raise ValueError(f"`{name}` has its rows and its columns in different orders. Put them in the same order.")
     try:
         array = np.asarray(np.ma.filled(value.astype(float), np.nan) if np.ma.is_masked(value) else value)
         if array.dtype.kind in "USMmc" or value is None or isinstance(value, bool):

@@ -10,7 +10,7 @@ from ._decompose import fail
 from ._decomposition import Decomposition
 from ._domains import as_numbers
 from ._evaluate import Varying
-from ._labels import Labels
+from ._labels import Labels, from_series, is_labelled
 from ._limits import require_memory
 from ._model import Model
 from ._precision import is_float, is_traced
@@ -96,6 +96,11 @@ def _axis(model: Model, name: str, axis: Any) -> tuple[np.ndarray | None, Any]:
             name if names.count(name) == 1 else f"{name} {i}": value for i, (name, value) in enumerate(zip(names, axis))
         }
     if isinstance(axis, Mapping):
+        if model.spec(name).rank is not None and any(is_labelled(from_series(v, 0)) and v.ndim for v in axis.values()):
+            raise ValueError(
+                f"The values of the grid's axis {name!r} have labels, which a grid cannot match to the model's. Pass "
+                "plain arrays laid out as the input is, or give the model's own input a further dimension."
+            )
         values = [model.convert(name, float(v) if type(v) is int and not whole else v) for v in axis.values()]
         if not values:
             raise ValueError(f"The grid's axis {name!r} is empty.")

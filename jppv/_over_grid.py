@@ -20,7 +20,7 @@ from ._grid import Grid, read_grid, require_alike
 from ._layout import Dense, all_columns
 from ._limits import require_memory
 from ._model import Model
-from ._precision import computing_in, eager_dtype, in_transform, traced_dtype
+from ._precision import computing_in, eager_dtype, in_transform, traced_dtype, unshared
 
 
 @partial(jax.jit, static_argnums=(3, 4, 5, 6))
@@ -61,12 +61,13 @@ def over_grid(model: Model, grid: Any, *, key: Array | None = None) -> Decomposi
     found = []
     with nullcontext() if traced else computing_in(dtype):
         for picks, case in points.cases(model):
+            arguments = unshared((case, key, varying.arrays))
             static = (varying.names, varying.axes, varying.shape, dtype)
-            size = sum(x.size for x in jax.tree.leaves(_map.eval_shape(case, key, varying.arrays, *static)))
+            size = sum(x.size for x in jax.tree.leaves(_map.eval_shape(*arguments, *static)))
             if jax.default_backend() == "cpu":
                 mend = "Use fewer points, or jppv.sweep with `output`."
                 require_memory(size * prod(points.shape) // prod(varying.shape) * dtype.itemsize, "This grid", mend)
-            d, valid = _map(case, key, varying.arrays, *static)
+            d, valid = _map(*arguments, *static)
             if not traced and not valid.all():
                 points.fail(case, picks, np.unravel_index(np.argmin(valid), varying.shape), dtype)
             found.append(d)

@@ -1,13 +1,14 @@
 """Which floating-point type a call computes in."""
 
-from collections.abc import Iterable
+import gc
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import JaxprTypeError, check_jaxpr, get_opaque_trace_state
 
 with jax.core.eval_context():
     _TOP_LEVEL = get_opaque_trace_state()
@@ -48,3 +49,37 @@ def traced_dtype(values: Iterable[Any]) -> np.dtype:
 def is_float(value: Any) -> bool:
     """Whether an array holds floating-point numbers."""
     return jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def unshared(tree: Any) -> Any:
+    """A new view of each NumPy array, to hand to JAX.
+
+    JAX remembers its conversion of an array by the array's identity, whatever mode it was made in. A float64 call would
+    otherwise be handed the float32 copy that some trace of the caller's had made, and the other way round.
+    """
+    return jax.tree.map(lambda x: x.view() if isinstance(x, np.ndarray) else x, tree)
+
+
+def call_unshared(fn: Callable[[Any], Any], argument: Any) -> Any:
+    """`fn(argument)` under a trace, for a user's function whose NumPy constants `unshared` cannot reach."""
+
+    def trace() -> Any:
+        closed, example = jax.make_jaxpr(lambda x: unshared(fn(x)), return_shape=True)(argument)
+        check_jaxpr(closed.jaxpr)
+        return closed, example
+
+    try:
+        closed, example = trace()
+    except (JaxprTypeError, TypeError) as error:
+        if "float32" not in str(error) and "f32" not in str(error):
+            raise
+        closed = None
+    if closed is None:
+        # A live trace in the other mode has claimed a constant, and only JAX's caches keep that trace alive.
+        jax.clear_caches()
+        gc.collect()
+        closed, example = trace()
+    # Keeping copies lets JAX forget the conversions that it has just made.
+    constants = [np.array(x) if isinstance(x, np.ndarray) else x for x in closed.consts]
+    leaves = jax.core.eval_jaxpr(closed.jaxpr, constants, *jax.tree.leaves(argument))
+    return jax.tree.unflatten(jax.tree.structure(example), leaves)

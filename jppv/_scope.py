@@ -29,6 +29,9 @@ class Scope(Iterator[tuple[Step, ...]]):
     def __next__(self) -> tuple[Step, ...]:
         return next(self._orders)
 
+    def __bool__(self) -> bool:
+        return True
+
     def __len__(self) -> int:
         return self.size
 

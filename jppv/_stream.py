@@ -17,7 +17,7 @@ from jppv_kernels.pointwise import Axes, Pointwise, Shape, box, window, zeros
 
 from . import _pages
 from ._evaluate import Varying
-from ._precision import computing_in
+from ._precision import computing_in, unshared
 
 # A CPU's chunk should still be in the cache when it is copied out. An accelerator's must hide the launch latency.
 _CHUNK_BYTES = {"cpu": 2**22}
@@ -60,7 +60,7 @@ def in_dtype(value: Any, dtype: np.dtype) -> Any:
     """An input as the device will hold it, without a copy if it already is."""
     if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         return value
-    value = np.asarray(value)
+    value = unshared(np.asarray(value))
     return value.astype(dtype if value.dtype.kind == "f" else jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
 
 
@@ -175,7 +175,7 @@ def _in_chunks(
         (write, [axis in along for axis in range(len(chunk))]) for write, along in zip(writers, program.out_axes[1:])
     ]
     invalid: list[tuple[int, ...]] = []
-    stop = threading.Event()
+    stop, spare = threading.Event(), _spare(compiled, tuple(uncut))
 
     def deliver(out: list[jax.Array], starts: list[int], corner: Corner) -> None:
         # The NumPy views must be gone before the buffers are donated again, which is why this is a function.
@@ -192,8 +192,11 @@ def _in_chunks(
     def work(thread: int) -> None:
         # Each thread takes one stretch of the grid, so that no two of them fault on the same page of the result.
         with computing_in(job.dtype):
-            out = _zeros(program.shapes(chunk))
-            staging = {i: _pages.aligned(x) for i, x in enumerate(mapped) if i not in uncut}
+            try:
+                out, staging = spare.pop()
+            except IndexError:
+                out = _zeros(program.shapes(chunk))
+                staging = {i: _pages.aligned(x) for i, x in enumerate(mapped) if i not in uncut}
             for number in range(chunks * thread // threads, chunks * (thread + 1) // threads):
                 if stop.is_set():
                     return
@@ -204,6 +207,8 @@ def _in_chunks(
                 out = compiled(shared, pieces(corner, staging), out)
                 deliver(out, starts, corner)
                 advance(prod(part.stop - at for part, at in zip(corner, due)))
+            if jax.default_backend() == "cpu":
+                spare.append((out, staging))
 
     if threads == 1:
         work(0)
@@ -215,6 +220,12 @@ def _in_chunks(
             finally:
                 stop.set()
     return min(invalid, default=None)
+
+
+@lru_cache(maxsize=1)
+def _spare(compiled: Any, uncut: tuple[int, ...]) -> list[Any]:
+    """The latest program's buffers, kept for its next run: fresh ones would take a small job as long as its work."""
+    return []
 
 
 _zeros = jax.jit(zeros, static_argnums=0)

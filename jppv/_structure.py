@@ -181,6 +181,8 @@ def structure(
     if model is not None:
         if not isinstance(model, Model):
             raise TypeError(f"Expected a jppv model; got {model!r:.80}. Pass a graph as `graph=`, with `variables=`.")
+        if variables is not None or mean_depends_on is not None or data or predict != "Y":
+            raise ValueError("A model states its own structure. The other arguments go with a graph or independences.")
         declared, names = model.graph(), model.variables
         oracle = separation(declared.edges, (*names, Y), frozenset(declared.observed))
         return Structure(names, oracle, Y, None if declared.mean is None else frozenset(declared.mean), declared.facts)

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import integrate, special, stats
@@ -185,6 +186,7 @@ def test_sweeping_all_members_or_one():
         ([normal(), normal(sd=np.inf)], {}, "proper priors"),
         ([jppv.Gaussian(np.eye(2), "a")], {}, "supplies no evidence"),
         ([[normal()]], {}, "nested 1 deep"),
+        ([normal()], dict(weights=0), "positive for some model"),
         ([normal(), 3], {}, "jppv models"),
         ([normal(), normal()], dict(weights=[1, 2, 3]), "shape of `models`"),
         ([normal(), None], dict(weights=[0, 1]), "positive for some model"),
@@ -194,3 +196,21 @@ def test_sweeping_all_members_or_one():
 def test_mistakes(members, options, message):
     with pytest.raises(ValueError, match=message):
         jppv.decompose(jppv.ModelAverage(members, "model", **options))
+
+
+def test_weights_follow_their_labels_and_the_grid_as_written():
+    a, b, c = (models.Normal(prior_mean=m, prior_sd=1, noise_sd=1, n=0, ybar=0) for m in (1, 10, 100))
+    members = {"A": {"x": None, "y": a}, "B": {"x": b, "y": c}}
+    labelled = xr.DataArray([[0.5, 0.2], [0.3, 0]], {"g": ["y", "x"], "f": ["B", "A"]})
+    forms = [[[None, 0.2], [0.3, 0.5]], labelled, labelled.T.to_pandas(), labelled.T.to_series()]
+    for weights in forms:
+        assert jppv.decompose(jppv.ModelAverage(members, ("f", "g"), weights=weights)).mean == pytest.approx(53.2)
+    average = jppv.ModelAverage(members, ("f", "g"), weights=1)
+    np.testing.assert_allclose(jppv.sweep(average, {"weights": dict(enumerate(forms))}).predictive_mean, 53.2)
+    with pytest.raises(ValueError, match="not both"):
+        jppv.sweep(average, {"prior": {"even": np.ones((2, 2))}})
+    nested = jppv.ModelAverage({"linear": {"a": a, "b": b}, "tree": {"c": c}}, ("family", "model"))
+    assert jppv.structure(nested).reduce(("model", "family")) == ("model",)
+    assert jppv.decompose(nested).term("family", "model") == 0
+    with pytest.raises(ValueError, match="read the same"):
+        jppv.ModelAverage({("1", "5.5"): a, ("1.5", "5"): b}, ("f", "g"))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -246,3 +247,24 @@ def test_linear_mixed_rows_and_mistakes():
     ]:
         with pytest.raises(ValueError, match=message):
             jppv.decompose(models.LinearMixed(**inputs | change))
+
+
+def test_linear_mixed_under_vague_priors_and_with_labels():
+    design = {"a": np.ones((3, 1)), "b": pd.get_dummies(pd.Series(list("ppq"))).astype(float)}
+    inputs = dict(
+        blocks=("a", "b"), design=design, y=[1, 2, 4], noise_sd=1, new={"a": 1, "b": pd.Series({"q": 1, "p": 0})}
+    )
+
+    def decompose(sd):
+        return jppv.decompose(models.LinearMixed(**inputs, prior_sd={"a": sd, "b": sd}))
+
+    np.testing.assert_allclose([decompose(1e8).term("b", "a"), decompose(1e8).mean], [1, 4], rtol=1e-6)
+    np.testing.assert_allclose(jax.jit(decompose)(3e3).term("b", "a"), 1, rtol=2e-3)
+    assert np.isnan(jax.jit(decompose)(1e8).total)
+    with pytest.raises(ValueError, match="disagree on their index"):
+        models.LinearMixed(**inputs | dict(y=pd.Series([1, 2, 4])[::-1]), prior_sd={"a": 1, "b": 1})
+
+
+def test_two_way_means_default_to_the_overall_one():
+    inputs = dict(n=1e9, noise_sd=1, row_sd=2, column_sd=0.5, ybar=5)
+    np.testing.assert_allclose(jppv.decompose(models.TwoWayRandomEffects(rows=[1, 4], columns=1, **inputs)).mean, 5)

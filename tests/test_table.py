@@ -150,3 +150,25 @@ def test_bad_dataframes():
     ]:
         with pytest.raises(ValueError, match=message):
             jppv.Table.from_dataframe(frame, "model", **options)
+
+
+def test_labelled_tables_broadcast_by_name():
+    mean, weights = xr.DataArray([[0, 5], [1, 9]], dims=("b", "a")), xr.DataArray([9, 1], dims="a")
+    model = jppv.Table(weights, mean, 0, ("a", "b"))
+    assert jppv.decompose(model).mean == pytest.approx(1.15)
+    with pytest.raises(ValueError, match="have labels"):
+        jppv.sweep(model, {"weights": {"skill": weights}})
+    with pytest.raises(ValueError, match="disagree"):
+        jppv.Table(mean.to_pandas()[::-1][[1, 0]], mean.to_pandas(), 0, ("a", "b"))
+
+
+def test_weights_do_not_undo_replicates():
+    frame = pd.DataFrame({"model": ["a"] * 50 + ["b"], "run": range(51), "y": [0] * 50 + [1], "w": 1})
+    for weights, mean in [(None, 0.5), ("w", 0.5), (pd.Series({"b": 3, "a": 1}).rename_axis("model"), 0.75)]:
+        table = jppv.Table.from_dataframe(frame, "model", mean="y", replicates="run", weights=weights)
+        assert jppv.decompose(table).mean == pytest.approx(mean)
+    masked = xr.DataArray([[1, 2], [np.nan, np.nan]], dims=("x", "model"))
+    table = jppv.Table.from_xarray(masked, "model", weights=xr.DataArray([1, 3], dims="model"))
+    np.testing.assert_allclose(jppv.decompose(table).mean, [1.75, np.nan])
+    with pytest.raises(ValueError, match="all zero"):
+        jppv.Table.from_xarray(masked, "model", weights=0)

@@ -118,3 +118,21 @@ def test_labelled_inputs_broadcast_by_name():
 def test_concrete_bad_inputs_raise(changes, message):
     with pytest.raises(ValueError, match=message):
         hierarchy(**changes)
+
+
+def test_one_array_serves_float32_traces_and_float64_calls():
+    def builder():
+        base = np.array([[1.1, 0.3], [0.3, 2.1]])
+        return lambda h: jppv.Gaussian(base + h * base, "a")
+
+    def both(build):
+        traced = jax.jit(lambda h: jppv.decompose(build(h)).total)
+        return traced, lambda h: jppv.decompose(jppv.from_function(build, {"h": h})).total
+
+    traced, eager = both(builder())
+    assert traced(0.0) == np.float32(2.1) and eager(0.0) == 2.1
+    traced, eager = both(builder())
+    assert eager(0.0) == 2.1 and traced(0.0) == np.float32(2.1)
+    model = jppv.Gaussian(np.array([[1.1, 0.3], [0.3, 2.1]]), "a")
+    traced = jax.jit(lambda: jppv.decompose(model).total)
+    assert traced() == np.float32(2.1) and jppv.decompose(model).total == jppv.sweep(model, {"mean": [0]}).total == 2.1

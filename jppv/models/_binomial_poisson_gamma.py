@@ -1,6 +1,6 @@
 """Poisson events, of which only some are seen."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from jppv_kernels import evidence
 from jppv_kernels.poisson_gamma import thinned_poisson
@@ -9,9 +9,9 @@ from .._decomposition import Decomposition
 from .._domains import FRACTION, NON_NEGATIVE, POSITIVE
 from .._graph import DATA, Graph, Y
 from .._layout import ZERO, Listed
-from .._model import Context, Input, Model, given
+from .._model import Context, Input, given
 from .._results import Evidence, Story
-from ._summaries import summarise
+from ._summaries import Summarised
 
 _STORY = Story.of(
     ("rate", "not knowing the rate of events"),
@@ -21,7 +21,7 @@ _STORY = Story.of(
 _LAYOUT = Listed(2, (0, ZERO, 1, 2))  # the count fixes the predictive mean
 
 
-class BinomialPoissonGamma(Model):
+class BinomialPoissonGamma(Summarised):
     """Y ~ Binomial(count, p), count ~ Poisson(rate), rate ~ Gamma(prior_shape, prior_rate).
 
     The n observations of Y have mean ybar, and each has a count of its own. With m the predictive mean,
@@ -39,12 +39,6 @@ class BinomialPoissonGamma(Model):
     prior_rate: Input = given(POSITIVE)
     n: Input = given(NON_NEGATIVE)
     ybar: Input = given(NON_NEGATIVE)
-
-    @classmethod
-    def from_data(cls, y: Input, **inputs: Any) -> Self:
-        """The model for the counts seen along the last axis of `y`."""
-        data = summarise("y", y, NON_NEGATIVE)
-        return cls(n=data.n, ybar=data.mean, **inputs)
 
     def evidence(self) -> Evidence:
         log = evidence.poisson_sum(self.prior_shape, self.prior_rate, self.p * self.n, self.n * self.ybar)

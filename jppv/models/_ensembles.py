@@ -19,6 +19,8 @@ _REPLICATE = "replicate of its cell"
 
 
 def _field(data: Any, name: str, source: Any) -> xr.DataArray:
+    if isinstance(source, pd.Series):
+        return source.to_xarray()
     if not isinstance(source, str):
         return source if isinstance(source, xr.DataArray) else xr.DataArray(as_numbers(name, source).reshape(()))
     known = [*getattr(data, "data_vars", ()), *data.coords]
@@ -57,21 +59,29 @@ def from_xarray(
         part = tuple(slice(at * length, (at + 1) * length) for at, length in zip(corner, step))
         pieces = (x.variable.isel(dict(zip(batch, part)), missing_dims="ignore").compute() for x in fields.values())
         mean, variance, mass = (as_numbers(name, piece.set_dims(dims).values) for name, piece in zip(fields, pieces))
-        # Explicit weights may speak of single members, or only of the cells that the members share.
-        shared = tuple(dims.index(name) for name in within if name not in fields["weights"].dims)
-        tables[(slice(None), *part)] = _reduce(mean, variance, mass, shared, len(pooled), explicit=weights is not None)
+        if weights is not None:
+            # Weights may speak of single members, or only of the cells that the members share.
+            unnamed = tuple(dims.index(name) for name in within if name not in fields["weights"].dims)
+            _check_weights(~np.isnan(mean), mass, unnamed, cells=tuple(range(len(batch), len(dims))))
+        tables[(slice(None), *part)] = _reduce(mean, variance, mass, tuple(map(dims.index, within)), len(pooled))
     coords = {name: c for name, c in values.coords.items() if c.dims and set(c.dims) <= {*batch, *variables}}
     return tuple(xr.DataArray(table, coords, (*batch, *variables)) for table in tables)
 
 
+def _check_weights(present: np.ndarray, weights: np.ndarray, unnamed: tuple[int, ...], cells: tuple[int, ...]) -> None:
+    used = present.any(axis=cells, keepdims=True)
+    if (used & ~present.any(axis=unnamed, keepdims=True) & (weights > 0)).any():
+        raise ValueError("A missing value has a positive weight. For gaps, use weights.where(values.notnull(), 0).")
+    if (used & ~(present & (weights != 0)).any(axis=cells, keepdims=True)).any():
+        raise ValueError("`weights` are all zero where there are values. Give some cell a positive weight.")
+
+
 def _reduce(
-    mean: np.ndarray, variance: np.ndarray, weights: np.ndarray, shared: tuple[int, ...], pooled: int, *, explicit: bool
+    mean: np.ndarray, variance: np.ndarray, weights: np.ndarray, shared: tuple[int, ...], pooled: int
 ) -> tuple[np.ndarray, ...]:
     """One chunk's tables. Entries along the `shared` axes divide a weight, and the last `pooled` axes are merged."""
     present = ~np.isnan(mean)
     count = present.sum(axis=shared, keepdims=True)
-    if explicit and ((count == 0) & (weights > 0) & present.any(axis=tuple(range(-1, -mean.ndim - 1, -1)))).any():
-        raise ValueError("A missing value has a positive weight. For gaps, use weights.where(values.notnull(), 0).")
     weights = np.where(present, weights, 0) / np.maximum(count, 1)
     NON_NEGATIVE.require("weights", weights)
     mean, variance = (np.where(weights > 0, x, 0).astype(np.float64, copy=False) for x in (mean, variance))
@@ -118,7 +128,7 @@ def to_dataset(
     ds = xr.Dataset(coords=coords)
     for name in columns:
         # A row that is absent has no weight.
-        array = np.full(tuple(sizes.values()), 0 if name == sources[2] else np.nan, np.float64)
+        array = np.full(tuple(sizes.values()), 0 if name is sources[2] else np.nan, np.float64)
         array[tuple(codes.values())] = as_numbers(name, frame[name].to_numpy(na_value=np.nan))
         ds[name] = tuple(sizes), array
     return ds, tuple(name for name in (*within, _REPLICATE) if name in sizes)

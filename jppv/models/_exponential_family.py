@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -15,9 +15,9 @@ from jppv_kernels.exponential_family import exponential_family
 from .._decomposition import Decomposition
 from .._domains import NON_NEGATIVE, REAL
 from .._layout import Dense
-from .._model import Context, Input, Model, given
+from .._model import Context, Input, given
 from .._results import Evidence, Story
-from ._summaries import summarise
+from ._summaries import Summarised
 
 _STORY = Story.of(("theta", "not knowing the natural parameter"), residual="noise in a new observation")
 
@@ -35,7 +35,7 @@ def _bounds(support: Any) -> tuple[float, float]:
     return low, high
 
 
-class ExponentialFamily(Model):
+class ExponentialFamily(Summarised):
     """Y has density proportional to exp(theta Y - phi(theta)), for a JAX function phi = `log_partition`.
 
     The prior on theta, over `support`, is proportional to exp(prior_sum theta - prior_count phi(theta)), and n
@@ -62,12 +62,6 @@ class ExponentialFamily(Model):
         self.support = _bounds(self.support)
         super().__post_init__()
 
-    @classmethod
-    def from_data(cls, y: Input, **inputs: Any) -> Self:
-        """The model for the sufficient statistics along the last axis of `y`."""
-        data = summarise("y", y)
-        return cls(n=data.n, ybar=data.mean, **inputs)
-
     def explain_failure(self) -> str:
         return (
             "The posterior of theta cannot be normalised. (prior_sum + n ybar) / (prior_count + n) must lie strictly "
@@ -76,7 +70,10 @@ class ExponentialFamily(Model):
 
     def point(self, context: Context) -> tuple[Decomposition, Any]:
         # The function may close over traced values, which the kernel must see in order to differentiate.
-        function, closed = jax.closure_convert(lambda theta: self.log_partition(theta), jnp.zeros_like(self.n))
+        try:
+            function, closed = jax.closure_convert(lambda theta: self.log_partition(theta), jnp.zeros_like(self.n))
+        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+            raise ValueError("`log_partition` must be written with jax.numpy, not with numpy, math or `if`.") from error
         phi = jax.tree_util.Partial(lambda closed, theta: function(theta, *closed), closed)
         found = exponential_family(phi, self.prior_sum + self.n * self.ybar, self.prior_count + self.n, self.support)
         values = (found.mean, found.extras[0] + found.variance, found.extras[0], found.variance)

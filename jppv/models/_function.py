@@ -14,6 +14,7 @@ from .._domains import as_numbers
 from .._evaluate import evaluate
 from .._graph import Graph
 from .._model import Context, Model, Spec
+from .._precision import call_unshared
 
 
 @jax.tree_util.register_static
@@ -104,7 +105,7 @@ class FunctionModel(Model):
         return self.replace({name: jax.numpy.asarray(x) for name, x in self.arrays().items()})
 
     def point(self, context: Context) -> tuple[Decomposition, Any]:
-        return evaluate(self.build(), *context)
+        return evaluate(call_unshared(FunctionModel.build, self), *context)
 
 
 def from_function(fn: Callable[..., Model], inputs: Mapping[str, Any]) -> Model:

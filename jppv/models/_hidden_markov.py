@@ -76,7 +76,7 @@ class HiddenMarkov(Model):
         yield (data % 1 == 0) & (data < size), f"`{name}` must hold indices of states, from 0 to {size - 1}."
 
     def graph(self) -> Graph:
-        if self.states is not None:
+        if self.states is not None or self._data()[1].shape[-1] == 0:
             return Graph(((DATA, "past"), (DATA, Y), (Y, "next")))
         hidden = Node("the past states")
         return Graph(((hidden, "past"), ("past", DATA), (hidden, Y), (Y, "next")))

@@ -12,12 +12,24 @@ from jppv_kernels.linear_mixed import linear_mixed
 from jppv_kernels.whiten import matmul
 
 from .._decomposition import Decomposition
-from .._domains import POSITIVE, REAL, SPREAD
+from .._domains import POSITIVE, REAL, SPREAD, as_numbers
 from .._layout import Dense
 from .._model import Context, Input, Model, given
 from .._names import distinct_names, require_keys
 from .._results import Evidence, Story
 from ._blocks import block_sizes, require_room
+
+
+def _matched(block: str, design: Any, new: Any) -> Any:
+    """New rows laid out as their design is: by label for pandas, and as a column if the design is a single one."""
+    if hasattr(design, "columns") and hasattr(new, "iloc"):
+        if set(new.axes[-1]) != set(design.columns):
+            raise ValueError(f"`new.{block}` must have the columns of its design: {', '.join(map(str, design))}.")
+        return new[list(design.columns)]
+    if design is not None and as_numbers(f"design.{block}", design).ndim == 1:
+        new = as_numbers(f"new.{block}", new)
+        return new[..., None] if new.shape[-1:] not in ((), (1,)) else new
+    return new
 
 
 class LinearMixed(Model):
@@ -45,6 +57,11 @@ class LinearMixed(Model):
 
     def __post_init__(self) -> None:
         self.blocks = distinct_names("blocks", self.blocks)
+        if isinstance(self.design, Mapping) and isinstance(self.new, Mapping):
+            rows = [list(x.index) for x in (self.y, *self.design.values()) if hasattr(x, "iloc")]
+            if any(index != rows[0] for index in rows):
+                raise ValueError("`y` and the designs disagree on their index. Put their rows in the same order.")
+            self.new = {block: _matched(block, self.design.get(block), new) for block, new in self.new.items()}
         super().__post_init__()
 
     @property
@@ -70,7 +87,9 @@ class LinearMixed(Model):
         require_room(self._sizes())
 
     def explain_failure(self) -> str:
-        return "The data do not determine the effects whose `prior_sd` is inf. Give them a finite spread."
+        return (
+            "The data do not determine some effects, whose `prior_sd` is inf or too vague to compute with. Narrow it."
+        )
 
     def point(self, context: Context) -> tuple[Decomposition, Any]:
         sizes = self._sizes()
@@ -80,8 +99,10 @@ class LinearMixed(Model):
         row = jnp.hstack([self.new[block] for block in self.blocks]) * posterior.scale
         loading, residual = matmul(row, posterior.factor), self.noise_sd**2
         whole = (matmul(row, posterior.mean), jnp.sum(loading**2) + residual, residual)
-        terms = block_terms(bases(posterior.factor, sizes), loading)
+        terms = block_terms(bases(posterior.factor, sizes, definite=True), loading)
         d = self.result(Dense(len(sizes)), Story.plain(self.blocks), *whole, *terms, method="Gaussian algebra")
         if context.evidence:
             d = dataclasses.replace(d, evidence=Evidence(posterior.log_evidence, "a regression's responses", (self.y,)))
-        return d, posterior.proper
+        # Vague priors on confounded blocks give huge spreads that cancel in the prediction, and take digits with them.
+        rounding = float(jnp.finfo(row.dtype).eps) ** (2 / 3) * matmul(abs(row), abs(posterior.factor)).max()
+        return d, posterior.proper & (rounding <= abs(loading).max())

@@ -2,27 +2,29 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jppv_kernels.model_average import model_average
-from jppv_kernels.pointwise import map_points
+from jppv_kernels.pointwise import map_points, window
 
 from .._decompose import decompose
 from .._decomposition import Decomposition
 from .._domains import NON_NEGATIVE, as_numbers
 from .._evaluate import evaluate, with_labels
 from .._graph import DATA, Graph, Y, arrows
-from .._labels import Labels
+from .._labels import Labels, is_labelled
 from .._layout import ZERO, Dense, Listed, edges
 from .._limits import TooLargeError
 from .._model import Condition, Context, Input, Model, Spec, given
 from .._names import distinct_names
-from .._results import Story
+from .._results import Story, Term
 from ._table import require_table
 
 PARAMETERS = "parameters"
@@ -30,11 +32,12 @@ _MAX_FACTORS = 10
 
 
 def _cells(name: str, grid: Any, depth: int, at: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """The entries of nested sequences or mappings, each with its labels. A tuple as a key is several labels."""
+    """The entries of nested sequences or mappings, each with its labels. A tuple as a key is several labels.
+
+    An entry of None may stand for a whole level, and then has fewer labels.
+    """
     nested = isinstance(grid, Mapping | list | tuple) or getattr(grid, "ndim", 0) > 0
-    if grid is None:
-        return
-    if len(at) == depth and not nested:
+    if grid is None or (len(at) == depth and not nested):
         yield at, grid
     elif len(at) >= depth or not nested:
         raise ValueError(f"`{name}` must be nested {depth} deep, one level for each of the variables.")
@@ -43,11 +46,16 @@ def _cells(name: str, grid: Any, depth: int, at: tuple[Any, ...] = ()) -> Iterat
             yield from _cells(name, entry, depth, (*at, *key) if isinstance(key, tuple) else (*at, key))
 
 
+def _joined(labels: tuple[Any, ...]) -> str:
+    return ".".join(map(str, labels))
+
+
 class ModelAverage(Model):
     """A mixture of models, weighted by their evidence and `prior`, or by the given `weights` (as from stacking).
 
     `models` is a grid with one level of nesting for each of `variables`: lists, or mappings from labels, with None or
-    nothing in an empty cell. `prior` and `weights` are nested in the same way, or are arrays. The average adds the
+    nothing in an empty cell. `prior` and `weights` are nested in the same way, or are arrays, which are
+    read by their labels if they have any. The average adds the
     variable "parameters": everything that a member itself conditions on, which identifies that member.
 
     A member's input is named like "models.0.prior_sd" or "models.logit.small.n". An input's bare name, such as "n",
@@ -74,33 +82,36 @@ class ModelAverage(Model):
             raise ValueError(f"`variables` names only the factors; {PARAMETERS!r} is added to them.")
         if len(self.factors) > _MAX_FACTORS:
             raise TooLargeError(f"An average has at most {_MAX_FACTORS} factors. Merge some into one.")
-        if self.prior is not None and self.weights is not None:
-            raise ValueError("Give `prior`, to be updated by the evidence, or final `weights`, but not both.")
-        members = dict(_cells("models", self.models, len(self.factors)))
+        entries = list(_cells("models", self.models, len(self.factors)))
+        members = {at: member for at, member in entries if member is not None}
         if not members or not all(isinstance(member, Model) for member in members.values()):
             raise ValueError("`models` must hold one or more jppv models, and nothing else but None for an empty cell.")
-        labels = [list(dict.fromkeys(column)) for column in zip(*members)]
-        # Positions in a list keep their meaning even where a whole level is empty.
-        if isinstance(self.models, list | tuple):
-            for axis, count in enumerate(np.array(self.models, object).shape):
-                labels[axis] = list(range(count))
-        places = {at: tuple(column.index(label) for column, label in zip(labels, at)) for at in members}
-        self.models = {".".join(map(str, at)): member for at, member in members.items()}
-        self.cells, self.levels = tuple(zip(self.models, places.values())), tuple(map(len, labels))
-        self.prior, self.weights = (self._table(name, places) for name in ("prior", "weights"))
+        # Empty cells count too, so that an array of weights lines up with the grid as it was written.
+        labels = [list(dict.fromkeys(at[i] for at, _ in entries if i < len(at))) for i in range(len(self.factors))]
+        self.models = {_joined(at): member for at, member in members.items()}
+        if len(self.models) < len(members):
+            raise ValueError("Two cells of `models` have labels that read the same once joined by dots. Rename one.")
+        places = (tuple(column.index(label) for column, label in zip(labels, at)) for at in members)
+        self.cells, self.levels = tuple(zip(self.models, places)), tuple(map(len, labels))
+        self.prior, self.weights = self._table("prior", self.prior), self._table("weights", self.weights)
         self.labels = next((m.labels for m in members.values() if m.labels.dims), Labels())
         self.validate()
 
-    def _table(self, name: str, places: dict[Any, tuple[int, ...]]) -> Any:
-        """A number for each member, as an array over the factors' levels."""
-        if not isinstance(grid := getattr(self, name), Mapping):
-            return None if grid is None else as_numbers(name, grid)
-        entries = dict(_cells(name, grid, len(self.factors)))
-        if entries.keys() != places.keys():
-            raise ValueError(
-                f"`{name}` must have the labels of `models`; they differ at {entries.keys() ^ places.keys()}."
-            )
-        by_place = {places[at]: value for at, value in entries.items()}
+    def _table(self, name: str, grid: Any) -> Any:
+        """A number for each member, as an array over the factors' levels. Whatever has labels is read by them."""
+        if is_labelled(grid):
+            if set(grid.dims) != set(self.factors):
+                raise ValueError(f"`{name}` must have the dimensions {self.factors}; got {grid.dims}.")
+            grid = grid.transpose(*self.factors).to_series()
+        if hasattr(grid, "to_dict"):
+            grid = grid.to_dict("index") if grid.ndim == 2 else grid.to_dict()
+        if not isinstance(grid, Mapping):
+            filled = jax.tree.map(lambda x: 0.0 if x is None else x, grid, is_leaf=lambda x: x is None)
+            return None if grid is None else as_numbers(name, filled)
+        entries = {_joined(at): value for at, value in _cells(name, grid, len(self.factors))}
+        for label in self.models.keys() - entries.keys():
+            raise ValueError(f"`{name}` must have the labels of `models`, but has no entry for {label}.")
+        by_place = {place: entries[label] for label, place in self.cells}
         return as_numbers(name, [by_place.get(at, 0.0) for at in np.ndindex(*self.levels)]).reshape(self.levels)
 
     @property
@@ -122,8 +133,12 @@ class ModelAverage(Model):
         return super().spec(name) if name in ("prior", "weights") else Spec(None, None)
 
     def convert(self, name: str, value: Any) -> Any:
-        holders = self._holders(name)
-        return self.models[holders[0]].convert(name, value) if holders else as_numbers(name, value)
+        if name in ("prior", "weights"):
+            return self._table(name, value)
+        for label, member in self.models.items():
+            if (inner := name.removeprefix(f"models.{label}.")) in member.inputs():
+                return member.convert(inner, value)
+        return as_numbers(name, value)
 
     def replace(self, changes: Mapping[str, Any], **fields: Any) -> "ModelAverage":
         members = {}
@@ -143,14 +158,19 @@ class ModelAverage(Model):
 
     def check(self) -> None:
         require_table(self.levels)
+        if self.prior is not None and self.weights is not None:
+            raise ValueError("Give `prior`, to be updated by the evidence, or final `weights`, but not both.")
         for name, table in (("prior", self.prior), ("weights", self.weights)):
             if table is not None and table.shape not in ((), self.levels):
                 raise ValueError(f"`{name}` must have the shape of `models`, {self.levels}; got {table.shape}.")
 
     def conditions(self) -> Iterator[Condition]:
         for name, table in (("prior", self.prior), ("weights", self.weights)):
-            if table is not None and table.ndim:
-                yield table[self._places()].sum() > 0, f"`{name}` must be positive for some model."
+            if table is not None:
+                yield (
+                    (table[self._places()] if table.ndim else table).sum() > 0,
+                    f"`{name}` must be positive for some model.",
+                )
 
     def validate(self) -> None:
         super().validate()
@@ -161,8 +181,13 @@ class ModelAverage(Model):
         return tuple(np.transpose([place for _, place in self.cells]))
 
     def graph(self) -> Graph:
-        varied = (name for name, places in zip(self.factors, self._places()) if len(set(places)) > 1)
-        return Graph((*arrows(varied, DATA, PARAMETERS), *arrows([PARAMETERS], DATA, Y)))
+        places, facts = [place for _, place in self.cells], []
+        for i, name in enumerate(self.factors):
+            for size in range(len(self.factors)):
+                for known in combinations((j for j in range(len(self.factors)) if j != i), size):
+                    if len({window(known, at) for at in places}) == len({window((*known, i), at) for at in places}):
+                        facts.append((Term(name, window(known, self.factors)), f"the grid then leaves one {name}"))
+        return Graph((*arrows(self.factors, DATA, PARAMETERS), *arrows([PARAMETERS], DATA, Y)), facts=tuple(facts))
 
     def explain_failure(self) -> str:
         for label, member in self.models.items():

@@ -1,20 +1,20 @@
 """A normal mean with known noise."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from jppv_kernels.normal_hierarchy import normal_hierarchy
 
 from .._decomposition import Decomposition
 from .._domains import NON_NEGATIVE, POSITIVE, REAL, SPREAD
 from .._layout import Dense
-from .._model import Context, Input, Model, given
+from .._model import Context, Input, given
 from .._results import Evidence, Story
-from ._summaries import normal_evidence, summarise
+from ._summaries import Summarised, normal_evidence
 
 _STORY = Story.of(("mu", "not knowing the mean"), residual="noise in a new observation")
 
 
-class Normal(Model):
+class Normal(Summarised):
     """Y ~ N(mu, noise_sd^2) with mu ~ N(prior_mean, prior_sd^2), after n observations with mean ybar.
 
     T(mu) = 1 / (n / noise_sd^2 + 1 / prior_sd^2), and the residual is noise_sd^2.
@@ -31,12 +31,6 @@ class Normal(Model):
     n: Input = given(NON_NEGATIVE)
     ybar: Input = given(REAL)
     yvar: Input | None = given(NON_NEGATIVE, default=None)  # only the evidence depends on it
-
-    @classmethod
-    def from_data(cls, y: Input, **inputs: Any) -> Self:
-        """The model for the observations along the last axis of `y`."""
-        data = summarise("y", y)
-        return cls(n=data.n, ybar=data.mean, yvar=data.variance, **inputs)
 
     def evidence(self) -> Evidence:
         return normal_evidence(self, self.prior_sd**2)

@@ -1,6 +1,6 @@
 """A normal mean and precision with their conjugate prior."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from jppv_kernels import evidence
 from jppv_kernels.normal_gamma import normal_gamma
@@ -9,9 +9,9 @@ from .._decomposition import Decomposition
 from .._domains import NON_NEGATIVE, POSITIVE, REAL
 from .._graph import DATA, Graph, Y, arrows
 from .._layout import ZERO, Listed
-from .._model import Context, Input, Model, given
+from .._model import Context, Input, given
 from .._results import Evidence, Story, Term
-from ._summaries import NORMAL_DATA, summarise
+from ._summaries import NORMAL_DATA, Summarised
 
 _STORY = Story.of(
     ("precision", "not knowing the noise's precision (it does not move the mean)"),
@@ -21,7 +21,7 @@ _STORY = Story.of(
 _LAYOUT = Listed(2, (0, 0, ZERO, ZERO))  # the posterior mean of mu is free of the precision
 
 
-class NormalGamma(Model):
+class NormalGamma(Summarised):
     """Y ~ N(mu, 1 / precision) under the conjugate prior, after n observations with mean ybar and variance yvar.
 
     precision ~ Gamma(prior_shape, prior_rate) and mu ~ N(prior_mean, 1 / (prior_count precision)); yvar divides by n.
@@ -42,12 +42,6 @@ class NormalGamma(Model):
     n: Input = given(NON_NEGATIVE)
     ybar: Input = given(REAL)
     yvar: Input = given(NON_NEGATIVE)
-
-    @classmethod
-    def from_data(cls, y: Input, **inputs: Any) -> Self:
-        """The model for the observations along the last axis of `y`."""
-        data = summarise("y", y)
-        return cls(n=data.n, ybar=data.mean, yvar=data.variance, **inputs)
 
     def evidence(self) -> Evidence:
         data = (self.n, self.ybar, self.yvar)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any
 
 import equinox as eqx
 import numpy as np
@@ -13,13 +13,13 @@ from .._decomposition import Decomposition
 from .._domains import NON_NEGATIVE, POSITIVE, REAL, SPREAD
 from .._graph import DATA, Graph, Y, arrows
 from .._layout import Chain
-from .._model import Condition, Context, Input, Model, given
+from .._model import Condition, Context, Input, given
 from .._names import distinct_names, require_keys
 from .._results import Evidence, Story
-from ._summaries import normal_evidence, summarise
+from ._summaries import Summarised, normal_evidence
 
 
-class NormalHierarchy(Model):
+class NormalHierarchy(Summarised):
     """A chain of normal means above normal data, of any depth, after n observations with mean ybar.
 
     `levels` runs from the data upward: Y ~ N(levels[0], noise_sd^2), each level is normal about the next with the
@@ -49,12 +49,6 @@ class NormalHierarchy(Model):
     def variables(self) -> tuple[str, ...]:
         """The levels, from the data upward."""
         return self.levels
-
-    @classmethod
-    def from_data(cls, y: Input, **inputs: Any) -> Self:
-        """The model for the observations along the last axis of `y`."""
-        data = summarise("y", y)
-        return cls(n=data.n, ybar=data.mean, yvar=data.variance, **inputs)
 
     def check(self) -> None:
         require_keys("level_sd", self.level_sd, "level", self.variables)

@@ -1,6 +1,6 @@
 """A Poisson rate with a gamma prior."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
@@ -10,14 +10,14 @@ from jppv_kernels.poisson_gamma import thinned_poisson
 from .._decomposition import Decomposition
 from .._domains import NON_NEGATIVE, POSITIVE
 from .._layout import Dense
-from .._model import Context, Input, Model, given
+from .._model import Context, Input, given
 from .._results import Evidence, Story
-from ._summaries import summarise
+from ._summaries import Summarised
 
 _STORY = Story.of(("rate", "not knowing the rate"), residual="Poisson noise in a new count")
 
 
-class PoissonGamma(Model):
+class PoissonGamma(Summarised):
     """Y ~ Poisson(rate) with rate ~ Gamma(prior_shape, prior_rate), after n counts with mean ybar.
 
     With a = prior_shape + n ybar and b = prior_rate + n, T(rate) = a / b^2 and the residual is a / b.
@@ -32,12 +32,6 @@ class PoissonGamma(Model):
     prior_rate: Input = given(POSITIVE)
     n: Input = given(NON_NEGATIVE)
     ybar: Input = given(NON_NEGATIVE)
-
-    @classmethod
-    def from_data(cls, y: Input, **inputs: Any) -> Self:
-        """The model for the counts along the last axis of `y`."""
-        data = summarise("y", y, NON_NEGATIVE)
-        return cls(n=data.n, ybar=data.mean, **inputs)
 
     def evidence(self) -> Evidence:
         log = evidence.poisson_sum(self.prior_shape, self.prior_rate, self.n, self.n * self.ybar)

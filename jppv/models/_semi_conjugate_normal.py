@@ -1,7 +1,7 @@
 """A normal mean and precision with independent priors."""
 
 import dataclasses
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from jppv_kernels.semi_conjugate import semi_conjugate
 
@@ -9,9 +9,9 @@ from .._decomposition import Decomposition
 from .._domains import NON_NEGATIVE, POSITIVE, REAL
 from .._graph import DATA, Graph, Y, arrows
 from .._layout import ZERO, Listed
-from .._model import Context, Input, Model, given
+from .._model import Context, Input, given
 from .._results import Evidence, Story
-from ._summaries import NORMAL_DATA, summarise
+from ._summaries import NORMAL_DATA, Summarised
 
 _STORY = Story.of(
     ("precision", "not knowing how far to trust the data against the prior"),
@@ -21,7 +21,7 @@ _STORY = Story.of(
 _LAYOUT = Listed(2, (0, 1, 2, ZERO))  # mu fixes the predictive mean
 
 
-class SemiConjugateNormal(Model):
+class SemiConjugateNormal(Summarised):
     """Y ~ N(mu, 1 / precision), with mu ~ N(prior_mean, prior_sd^2) and precision ~ Gamma(prior_shape, prior_rate).
 
     The n observations have mean ybar and variance yvar, which divides by n. Unlike under the conjugate prior,
@@ -42,12 +42,6 @@ class SemiConjugateNormal(Model):
     n: Input = given(NON_NEGATIVE)
     ybar: Input = given(REAL)
     yvar: Input = given(NON_NEGATIVE)
-
-    @classmethod
-    def from_data(cls, y: Input, **inputs: Any) -> Self:
-        """The model for the observations along the last axis of `y`."""
-        data = summarise("y", y)
-        return cls(n=data.n, ybar=data.mean, yvar=data.variance, **inputs)
 
     def graph(self) -> Graph:
         return Graph(arrows(self.variables, DATA, Y), mean=("mu",))

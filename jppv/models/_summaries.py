@@ -1,11 +1,12 @@
 """Observations reduced to the summaries that models take. The observations lie along the last axis."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from jppv_kernels import evidence
 
-from .._domains import REAL, Domain, as_numbers
+from .._domains import Domain, as_numbers
 from .._labels import is_labelled
+from .._model import Input, Model
 from .._precision import is_traced
 from .._results import Evidence
 
@@ -36,13 +37,25 @@ def like(values: Any, summary: Any) -> Any:
     return values.sum(values.dims[-1]).copy(data=summary)
 
 
-def summarise(name: str, values: Any, domain: Domain = REAL) -> Summary:
+def summarise(name: str, values: Any, domain: Domain) -> Summary:
     """The summaries of some observations."""
     array = observations(name, values, domain)
     n = array.shape[-1]
     mean = array.sum(axis=-1) / max(n, 1)
     variance = ((array - mean[..., None]) ** 2).sum(axis=-1) / max(n, 1)
     return Summary(n, like(values, mean), like(values, variance))
+
+
+class Summarised(Model):
+    """A model whose data enter as `n`, `ybar` and perhaps `yvar`."""
+
+    @classmethod
+    def from_data(cls, y: Input, **inputs: Any) -> Self:
+        """The model for the observations along the last axis of `y`, with the other inputs as given."""
+        fields = cls.__dataclass_fields__
+        data = summarise("y", y, fields["ybar"].metadata["input"].domain)
+        summaries = {"n": data.n, "ybar": data.mean, "yvar": data.variance}
+        return cls(**{name: value for name, value in summaries.items() if name in fields}, **inputs)
 
 
 NORMAL_DATA = "normal observations"  # the kind of evidence that models of the same n, ybar and yvar can share

@@ -56,10 +56,12 @@ class Table(Model):
 
     def __post_init__(self) -> None:
         self.variables = distinct_names("variables", self.variables)
-        for name, table in self.roots().items():
-            if is_labelled(table):
-                missing = [variable for variable in self.variables if variable not in table.dims]
-                setattr(self, name, table.expand_dims(missing).transpose(..., *self.variables) if table.ndim else table)
+        tables = {name: _as_labelled(table, self.variables) for name, table in self.roots().items()}
+        tables = {name: table for name, table in tables.items() if is_labelled(table) and table.ndim}
+        sizes = {dim: size for table in tables.values() for dim, size in table.sizes.items()}
+        for name, table in tables.items():
+            missing = {variable: sizes.get(variable, 1) for variable in self.variables if variable not in table.dims}
+            setattr(self, name, table.expand_dims(missing).transpose(..., *self.variables))
         super().__post_init__()
 
     @classmethod
@@ -166,6 +168,15 @@ class Table(Model):
             valid, values = valid | (weight == 0), [jnp.where(weight == 0, jnp.nan, value) for value in values]
         story = Story.plain(self.variables, residual="spread within the cells")
         return self.result(Dense(len(levels)), story, *values, method="exact sums"), valid
+
+
+def _as_labelled(table: Any, variables: tuple[str, ...]) -> Any:
+    """A DataFrame as a table of two variables, with its labels; anything else as it is."""
+    if not hasattr(table, "columns") or len(variables) != 2:
+        return table
+    import xarray as xr
+
+    return xr.DataArray(table.to_numpy(), dict(zip(variables, map(np.asarray, table.axes))), variables)
 
 
 def _require(sound: np.ndarray, problem: str) -> None:

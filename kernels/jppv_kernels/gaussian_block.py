@@ -23,14 +23,20 @@ def _orthonormal(rows: Float[Array, "subsets d r"], variances: Float[Array, "d"]
     return jax.vmap(lambda rows: matmul(whiten(matmul(rows, rows.T), variances, floor)[1], rows))(rows)
 
 
-def bases(factor: Float[Array, "d r"], sizes: Sequence[int]) -> list[Array]:
-    """For variable j, orthonormal rows for what it adds to each subset of the earlier ones: (2^j, size, r)."""
+def bases(factor: Float[Array, "d r"], sizes: Sequence[int], *, definite: bool = False) -> list[Array]:
+    """For variable j, orthonormal rows for what it adds to each subset of the earlier ones: (2^j, size, r).
+
+    For a factor known to be `definite` no rank has to be guessed, which keeps directions however narrow they are.
+    """
     variances, rest, found = jnp.sum(factor**2, axis=1), factor[None], []
     for size, end in zip(sizes, accumulate(sizes)):
         block, rest = rest[:, :size], rest[:, size:]
-        basis = _orthonormal(block, variances[end - size : end], negligible(block.dtype))
-        if size > 1:  # nearly dependent rows come out only roughly orthogonal, which a second pass mends
-            basis = _orthonormal(basis, jnp.ones(size, basis.dtype), negligible(block.dtype) ** 0.5)
+        if definite:
+            basis = jnp.linalg.qr(block.mT)[0].mT
+        else:
+            basis = _orthonormal(block, variances[end - size : end], negligible(block.dtype))
+            if size > 1:  # nearly dependent rows come out only roughly orthogonal, which a second pass mends
+                basis = _orthonormal(basis, jnp.ones(size, basis.dtype), negligible(block.dtype) ** 0.5)
         found.append(basis)
         rest = jnp.concatenate([rest, rest - matmul(matmul(rest, basis.mT), basis)])
     return found

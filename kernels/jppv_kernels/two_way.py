@@ -4,6 +4,7 @@ The posterior splits into three independent parts: the rows' contrasts, the colu
 effects, of which the data see only the sum.
 """
 
+import jax.numpy as jnp
 from jax import Array
 
 from .normal_hierarchy import level_term
@@ -23,9 +24,10 @@ def two_way(
     column = posterior_variance(column_sd**2, rows * precision)
     both = posterior_variance(row_mean + column_mean, whole)
     row_contrast, column_contrast = (rows - 1) / rows * row, (columns - 1) / columns * column
-    mean = both * whole * overall + precision * (
-        row * columns * (in_row - overall) + column * rows * (in_column - overall)
-    )
+    # A single row has no contrast, whatever mean is claimed for it.
+    by_row = jnp.where(rows > 1, row * columns * (in_row - overall), 0)
+    by_column = jnp.where(columns > 1, column * rows * (in_column - overall), 0)
+    mean = both * whole * overall + precision * (by_row + by_column)
     return (
         mean,
         row_contrast + column_contrast + both,
