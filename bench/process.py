@@ -12,10 +12,11 @@ from .timing import Row, compare
 ROOT = Path(__file__).parent.parent
 _BARE = "import jax, xarray; jax.jit(lambda x: x + 1)(1.0).block_until_ready()"
 _PEAK = """
-import resource, numpy as np, jppv
+import numpy as np, jppv
 from bench import sweeps
 {}
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+# Unlike getrusage's figure, this one is not inherited from the parent. Linux only.
+print(int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) * 1024)
 """
 # For each case: its call at a given size, two sizes, and the bytes of result that each unit of size adds.
 _SWEEPS = {
@@ -26,7 +27,7 @@ _SWEEPS = {
         195 * 8,
     ),
     # For tables the measure is the input: three arrays of 81 cells each.
-    "Table, K = 4 (over its input)": (
+    "Table, K = 4 (its input)": (
         "jppv.decompose(jppv.Table(*np.random.default_rng(0).random((3, {}, 3, 3, 3, 3)), tuple('abcd')))",
         2**16,
         2**18,

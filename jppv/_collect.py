@@ -1,5 +1,6 @@
 """The host arrays that a sweep fills, and the Dataset that they become."""
 
+import mmap
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,7 @@ from ._limits import require_memory
 from ._model import Model
 from ._stream import Corner, Writer
 
+_HUGE_PAGE = 2**21
 _WIDE = 64  # numbers a point from which they, and not the points, make the longer contiguous run
 
 
@@ -57,7 +59,8 @@ class Store:
         self.rows, self.kept = rows, grid.merge({axis: grid.shape[axis] for axis in grid.choices}, kept)
         self.nbytes = rows * prod(self.kept) * prod(core) * self.dtype.itemsize
 
-    def allocate(self) -> None:
+    def allocate(self, *, touch: bool) -> None:
+        """Make the array. `touch` says that all of it will be written, so that its pages may be faulted in now."""
         # Zeros that are never written take no memory, so a proven zero costs nothing.
         rank = len(self.core)
         if prod(self.core) >= _WIDE:
@@ -65,6 +68,9 @@ class Store:
         else:
             array = np.zeros((self.rows, *self.core, *self.kept), self.dtype)
             self.array = np.moveaxis(array, range(1, rank + 1), range(-rank, 0))
+            if touch and self.rows > 1 and self.nbytes < self.rows * _HUGE_PAGE:
+                # Rows this short share huge pages, which every thread would otherwise clear at the same moment.
+                array.reshape(-1)[:: mmap.PAGESIZE // array.itemsize] = 0
 
     def writer(self, leaf: Leaf, picks: dict[int, int], rows: Any = 0, columns: Any = None) -> Writer:
         """Copies chunks of a leaf into these rows. Unless `columns` is None, the leaf's last axis holds them."""
@@ -111,13 +117,21 @@ def _places(layout: Layout, widths: tuple[int, ...]) -> list[tuple[Any, Any]]:
 class Collector(ABC):
     """Arrays for a sweep's results, allocated only once they are known to fit."""
 
-    def __init__(self, grid: Grid, stores: dict[str, Store], more: Sequence[Store] = (), overhead: int = 0) -> None:
+    def __init__(
+        self,
+        grid: Grid,
+        stores: dict[str, Store],
+        more: Sequence[Store] = (),
+        overhead: int = 0,
+        *,
+        dense: bool = False,
+    ) -> None:
         self.grid, self.stores, self.points = grid, stores, prod(grid.shape)
         self.keeps = not grid.choices  # whether each store has one source, which it could simply keep
         size = overhead + sum(store.nbytes for store in (*stores.values(), *more))
         require_memory(size, f"A grid of {self.points:,} points", "Use fewer points, or keep less with `output`.")
         for store in (*stores.values(), *more):
-            store.allocate()
+            store.allocate(touch=dense)
 
     def _whole_writers(self, leaves: Mapping[str, Leaf], picks: dict[int, int]) -> dict[int, Writer]:
         return {x.number: self.stores[name].writer(x, picks) for name, x in leaves.items()}
@@ -151,7 +165,9 @@ class EveryTerm(Collector):
             self.terms = [Store(grid, parts, batch, parts[0].shape[-1]) for parts in zip(*(d.parts for d in cases))]
         else:
             self.terms = [Store(grid, [part for d in cases for part in d.parts], batch, len(self.columns))]
-        super().__init__(grid, stores, self.terms, len(self.columns) * _dataset.LABEL_BYTES)
+        super().__init__(
+            grid, stores, self.terms, len(self.columns) * _dataset.LABEL_BYTES, dense=ZERO not in self.columns
+        )
         self.keeps &= self.by_part
 
     def writers(self, program: Pointwise, picks: dict[int, int]) -> list[Writer]:

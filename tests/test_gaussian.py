@@ -111,7 +111,7 @@ def test_the_program_grows_slowly_with_k(size):
     assert length(18) < 3 * length(9)
 
 
-@pytest.mark.parametrize("k", [2, 10])
+@pytest.mark.parametrize("k", [2, 12])
 @pytest.mark.parametrize(
     ("entries", "message"),
     [

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
-_UNROLLED = 9  # up to this size a batch of LAPACK calls would cost as much as the terms
+_UNROLLED = 12  # up to this size a batch of LAPACK calls would cost as much as the terms
 
 
 def is_covariance(matrix: Float[Array, "d d *lanes"], slack: float) -> Bool[Array, "*lanes"]:
