@@ -11,6 +11,7 @@ import numpy as np
 from ._names import unknown
 
 _DELIMITERS = ",;\t| "
+_SUMMARIES = {"total", "totals", "subtotal", "grand total", "sum", "mean", "average"}
 _OTHER = {".": ",", ",": "."}
 # By decimal mark. Thousands may be grouped by the other mark, a space or an apostrophe.
 _NUMBER = {
@@ -108,6 +109,8 @@ def read_columns(path: Path, names: Sequence[str]) -> dict[str, np.ndarray]:
                 raise ValueError(
                     f"{path}, line {line}: {len(row)} cells stand under {len(header)} headings. Check the separators."
                 )
+            if summary := _SUMMARIES.intersection(_plain(cell).rstrip(":") for cell in row):
+                raise ValueError(f"{path}, line {line}: the row {summary.pop()!r} looks like a summary. Delete it.")
             row += [""] * (len(header) - len(row))
             cells += [Cell(_plain(row[place]), line, name) for name, place in places.items()]
     if not cells:

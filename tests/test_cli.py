@@ -148,6 +148,7 @@ def test_files_as_people_save_them(tmp_path, content):
         ("y;se\n1.5;2,5\n", "another decimal mark"),
         ("y,se\n1,5,2\n", "3 cells stand under 2"),
         ("y,se,Y\n1,2,3\n", "more than one column 'y'"),
+        ("name,y,se\nA,1,2\nTotal,1,2\n", "line 3: the row 'total' looks like a summary"),
         ("y,se\n", "no rows"),
         ("", "empty"),
     ],
