@@ -87,6 +87,7 @@ PRIORS = {
     "vague gamma": (dist.Gamma(0.001, 0.001), stats.gamma(0.001, 0, 1000)),
     "inverse gamma": (dist.InverseGamma(0.5, 2.0), stats.invgamma(0.5, 0, 2)),
     "Weibull": (dist.Weibull(4.0, 9.0), stats.weibull_min(9, 0, 4)),
+    "folded normal": (dist.FoldedDistribution(dist.Normal(4.0, 2.0)), stats.foldnorm(2, 0, 2)),
     "Pareto": (dist.Pareto(2.0, 1.5), stats.pareto(1.5, 0, 2)),
     "truncated normal": (dist.TruncatedNormal(3.0, 2.0, low=0.0), stats.truncnorm(-1.5, np.inf, 3, 2)),
     "root of a uniform": (
