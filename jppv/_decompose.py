@@ -1,5 +1,6 @@
 """The verb `decompose`."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, NoReturn
 
@@ -48,6 +49,8 @@ def decompose(model: Model, *, key: Array | None = None) -> Decomposition:
     if batched and model.noise not in batched:
         return _batch(model, key, dtype)
     with computing_in(dtype):
+        if batched:
+            _require_room(jax.tree.leaves(_evaluate.eval_shape(unshared(model), key, dtype)), dtype)
         d, valid = jax.tree.map(lambda x: np.asarray(x)[()], _evaluate(unshared(model), key, dtype))
     if not valid.all():
         fail(model, dtype)
@@ -84,12 +87,16 @@ def checked(model: Model, key: Array | None, dtype: np.dtype, output: Any) -> tu
     return valid.all(), d if output is None else output(d), Batch(d.total.shape, d.labels)
 
 
+def _require_room(shapes: Iterable[Any], dtype: np.dtype) -> None:
+    require_memory(sum(x.size for x in shapes) * dtype.itemsize, "This batch", "Use jppv.sweep with `output`.")
+
+
 def _batch(model: Model, key: Array | None, dtype: np.dtype) -> Decomposition:
     batch = batched_inputs(model)
     job = _stream.prepare(checked, None, model.replace({}, labels=_UNLABELLED), key, batch, dtype)
     program = job.plan.program
     shapes = program.shapes(batch.shape)[1:]
-    require_memory(sum(x.size for x in shapes) * dtype.itemsize, "This batch", "Use jppv.sweep with `output`.")
+    _require_room(shapes, dtype)
     # One allocation, since NumPy asks for huge pages only for a large one.
     block = np.empty(sum(x.size for x in shapes), dtype)
     arrays = [part.reshape(x.shape) for x, part in zip(shapes, np.split(block, np.cumsum([x.size for x in shapes])))]

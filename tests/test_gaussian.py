@@ -194,3 +194,8 @@ def test_float32_keeps_the_narrow_directions_of_a_posterior():
     d = jax.jit(lambda c: jppv.decompose(jppv.LinearGaussian(rows[0], c, 0, ("a", "b"), (256, 256))))(posterior)
     np.testing.assert_allclose(d.total, rows[0] @ posterior @ rows[0], rtol=0.01)
     assert_conserved(d, rtol=0.01)
+
+
+def test_a_batch_of_noise_too_large_for_memory_is_refused():
+    with pytest.raises(jppv.TooLargeError, match="GiB of memory"):
+        jppv.decompose(jppv.LinearGaussian(np.ones((10**6, 1)), np.eye(1), np.ones((10**6, 1)), "a"))
