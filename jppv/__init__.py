@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from .models._linear_gaussian import LinearGaussian as LinearGaussian
     from .models._model_average import ModelAverage as ModelAverage
     from .models._table import Table as Table
+    from .posteriors._draws import from_draws as from_draws
+    from .posteriors._numpyro import from_numpyro as from_numpyro
 
 __version__ = "0.1.0"
 
@@ -33,7 +35,9 @@ _HOMES = {
     "Table": ".models._table",
     "TooLargeError": "._limits",
     "decompose": "._decompose",
+    "from_draws": ".posteriors._draws",
     "from_function": ".models._function",
+    "from_numpyro": ".posteriors._numpyro",
     "models": ".models",
     "over_grid": "._over_grid",
     "scope": "._scope",

@@ -13,7 +13,7 @@ from jppv_kernels.pointwise import points_first, window
 
 from . import _stream
 from ._decomposition import Decomposition
-from ._evaluate import batched_inputs, evaluate, nan_unless, with_labels
+from ._evaluate import batched_inputs, evaluate, nan_unless, solve, with_labels
 from ._labels import Labels
 from ._limits import require_memory
 from ._model import Model
@@ -45,6 +45,7 @@ def decompose(model: Model, *, key: Array | None = None) -> Decomposition:
     if in_transform():
         return _traced(unshared(model), key, traced_dtype(jax.tree.leaves(model)))
     dtype = eager_dtype()
+    model, _ = solve(model, key, dtype)
     batched = model.batch_shapes() if any(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(model)) else {}
     if batched and model.noise not in batched:
         return _batch(model, key, dtype)

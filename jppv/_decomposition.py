@@ -1,7 +1,9 @@
 """The posterior predictive variance, split in every order at once."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from functools import wraps
+from itertools import accumulate
 from math import factorial, prod
 from statistics import NormalDist
 from types import ModuleType
@@ -64,6 +66,9 @@ class Decomposition(eqx.Module):
     measures: dict[str, Values] = eqx.field(default_factory=dict)
     evidence: Evidence | None = None  # only while a model average is being formed
     labels: Labels = eqx.field(static=True, default=Labels())
+    # Of an estimate: independent ways in which it may be off, shaped (..., ways, 3 + columns). Each row moves the mean,
+    # the total, the residual and the columns together, and the root of the rows' summed squares is the standard error.
+    deviations: Values | None = None
 
     __getattribute__ = object.__getattribute__  # as in `Model`
 
@@ -159,7 +164,10 @@ class Decomposition(eqx.Module):
 
     @_precise
     def negligible(self, share: float) -> tuple[Term, ...]:
-        """The terms that are surely below this share of the total, at every point of a batch."""
+        """The terms that are surely below this share of the total, at every point of a batch.
+
+        An estimated share must be below it by two standard errors.
+        """
         if not 0 < share <= 1:
             raise ValueError(f"`share` is a fraction of the total in (0, 1], such as 0.01; got {share}.")
         if is_traced(self.total):
@@ -167,9 +175,12 @@ class Decomposition(eqx.Module):
         k = len(self.variables)
         require_listable(k, "Use term_range() instead.")
         variable, given = (x.ravel() for x in np.broadcast_arrays(*edges(k)))
-        terms = np.asarray(self.take(self.layout.column(variable, given)))
+        columns = self.layout.column(variable, given)
+        terms, total = np.asarray(self.take(columns)), np.asarray(self.total)[..., None]
         error = np.asarray(self.measures["error"] * self.explained()) if "error" in self.measures else np.zeros(())
-        below = (terms == 0) | (terms + error[..., None] < share * np.asarray(self.total)[..., None])
+        error = error[..., None] + 2 * np.asarray(self.stderr(lambda d: d.take(columns) - share * d.total[..., None]))
+        certain = terms == 0 if self.deviations is None else columns == ZERO
+        below = certain | (terms + error < share * total)
         return tuple(
             Term(self.variables[variable[e]], tuple(v for i, v in enumerate(self.variables) if given[e] >> i & 1))
             for e in np.flatnonzero(below.reshape(-1, len(given)).all(axis=0))
@@ -178,7 +189,23 @@ class Decomposition(eqx.Module):
     @_precise
     def stderr(self, fn: Callable[["Decomposition"], Any]) -> Any:
         """The Monte Carlo standard error of `fn(self)`, which may be any pytree. Zero from exact engines."""
-        return jax.tree.map(lambda value: self._xp.zeros_like(value)[()], fn(self))
+        xp, value = self._xp, fn(self)
+        if self.deviations is None:
+            return jax.tree.map(lambda x: xp.zeros_like(x)[()], value)
+        ways = range(self.deviations.shape[-2])
+        if is_traced(self.deviations):
+            moved = jax.vmap(lambda way: fn(self.moved(way)))(jnp.array(ways))
+        else:
+            moved = jax.tree.map(lambda *values: xp.stack(values), *(fn(self.moved(way)) for way in ways))
+        return jax.tree.map(lambda x, others: xp.sqrt(((others - xp.asarray(x)[None]) ** 2).sum(0))[()], value, moved)
+
+    def moved(self, way: Any) -> "Decomposition":
+        """An estimate, moved by one of its deviations."""
+        assert self.deviations is not None
+        step, widths = self.deviations[..., way, :], [part.shape[-1] for part in self.parts]
+        parts = (part + step[..., 3 + end - width : 3 + end] for part, width, end in zip(self.parts, widths, accumulate(widths)))
+        mean, total, residual = (x + step[..., i] for i, x in enumerate((self.mean, self.total, self.residual)))
+        return dataclasses.replace(self, mean=mean, total=total, residual=residual, parts=tuple(parts), deviations=None)
 
     def to_xarray(self) -> "xr.Dataset":
         """A Dataset laid out as a default sweep's: `ds["mu|nu"]` is T(mu | nu)."""

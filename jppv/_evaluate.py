@@ -1,32 +1,18 @@
 """A model's decomposition as a traced computation. Every verb is built on `evaluate`."""
 
 import dataclasses
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jppv_kernels.pointwise import Axes, Shape, map_points
+from jppv_kernels.pointwise import map_points
 
 from ._decomposition import Decomposition
 from ._labels import Labels
-from ._model import Context, Model
-from ._precision import is_float
-
-
-class Varying(NamedTuple):
-    """Inputs that vary over a grid of points: each array starts with those of the grid's axes that it varies along."""
-
-    names: tuple[str, ...]
-    arrays: tuple[Any, ...]
-    axes: tuple[Axes, ...]
-    shape: Shape
-
-    def at(self, index: tuple[int, ...]) -> dict[str, Any]:
-        """Their values at one point."""
-        return {name: x[tuple(index[a] for a in along)] for name, x, along in zip(self.names, self.arrays, self.axes)}
+from ._model import ONE_POINT, Context, Model, Request, Varying, position_name
+from ._precision import computing_in, is_float
 
 
 def batched_inputs(model: Model) -> Varying:
@@ -40,6 +26,22 @@ def batched_inputs(model: Model) -> Varying:
         for (name, own), along in zip(shapes.items(), axes)
     )
     return Varying(tuple(shapes), tuple(values), axes, shape)
+
+
+def solve(
+    model: Model, key: Array | None, dtype: np.dtype, varying: Varying = ONE_POINT, wrt: tuple[str, ...] = ()
+) -> tuple[Model, Varying]:
+    """Do any fitting that a concrete model needs on the host, and return what to `evaluate` in its place."""
+    if not model.fits:
+        return model, varying
+    with computing_in(dtype):
+        model = model.solved(Request(Context(key, dtype), varying, wrt))
+    axes = range(len(varying.shape))
+    return model, varying._replace(
+        names=(*varying.names, *map(position_name, axes)),
+        arrays=(*varying.arrays, *map(np.arange, varying.shape)),
+        axes=(*varying.axes, *((axis,) for axis in axes)),
+    )
 
 
 def evaluate(model: Model, key: Array | None, dtype: np.dtype, evidence: bool = False) -> tuple[Decomposition, Array]:

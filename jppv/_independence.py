@@ -3,8 +3,8 @@
 from collections.abc import Callable, Hashable, Iterable
 from functools import cache
 from itertools import combinations, product
-from typing import Any
 
+from ._graph import Graph
 from ._limits import TooLargeError
 
 Nodes = frozenset[Hashable]
@@ -14,16 +14,23 @@ Oracle = Callable[[Hashable, Nodes, Nodes], bool]
 MAX_STATED = 10  # names in a list of independences, whose closure is exponential
 
 
-def separation(edges: Iterable[Any], nodes: Iterable[Hashable], data: Nodes) -> Oracle:
-    """By d-separation."""
+def separation(declared: Graph, nodes: Iterable[Hashable]) -> Oracle:
+    """By d-separation, with whatever is determined counted as given."""
     import networkx as nx
 
-    graph = nx.DiGraph(list(edges))
-    graph.add_nodes_from((*nodes, *data))
+    graph = nx.DiGraph(list(declared.edges))
+    graph.add_nodes_from((*declared.nodes(nodes), *declared.observed, *declared.functions))
     if not nx.is_directed_acyclic_graph(graph):
         cycle = " -> ".join(str(parent) for parent, _ in nx.find_cycle(graph))
         raise ValueError(f"The graph has a cycle through {cycle}. Each edge must run from a parent to its child.")
-    return cache(lambda node, others, given: not others or nx.is_d_separator(graph, {node}, others, given | data))
+
+    @cache
+    def independent(node: Hashable, others: Nodes, given: Nodes) -> bool:
+        known = declared.known(given)
+        left, right = declared.nodes([node]) - known, declared.nodes(others) - known
+        return not left or not right or (not left & right and nx.is_d_separator(graph, left, right, known))
+
+    return independent
 
 
 def _subsets(nodes: Nodes) -> Iterable[Nodes]:

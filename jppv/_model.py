@@ -11,6 +11,8 @@ import jax
 import numpy as np
 from jax import Array
 
+from jppv_kernels.pointwise import Axes, Shape
+
 from . import _nested, _priors
 from ._decomposition import Decomposition
 from ._domains import Domain, as_numbers
@@ -31,6 +33,35 @@ class Context(NamedTuple):
     key: Array | None
     dtype: np.dtype
     evidence: bool = False  # whether the result is to carry the model's evidence
+
+
+class Varying(NamedTuple):
+    """Inputs that vary over a grid of points: each array starts with those of the grid's axes that it varies along."""
+
+    names: tuple[str, ...]
+    arrays: tuple[Any, ...]
+    axes: tuple[Axes, ...]
+    shape: Shape
+
+    def at(self, index: tuple[int, ...]) -> dict[str, Any]:
+        """Their values at one point."""
+        return {name: x[tuple(index[a] for a in along)] for name, x, along in zip(self.names, self.arrays, self.axes)}
+
+
+ONE_POINT = Varying((), (), (), ())
+
+
+def position_name(axis: int) -> str:
+    """The input through which a model that was solved over a grid learns the position along one axis."""
+    return f"#{axis}"
+
+
+class Request(NamedTuple):
+    """What a model is to be solved for: at which points, and with which derivatives."""
+
+    context: Context
+    varying: Varying
+    wrt: tuple[str, ...]
 
 
 class Spec(NamedTuple):
@@ -77,6 +108,15 @@ class Model(eqx.Module):
     @abc.abstractmethod
     def point(self, context: Context) -> tuple[Decomposition, Any]:
         """The decomposition for traced inputs with no batch axes, and whether it can be trusted."""
+
+    @property
+    def fits(self) -> bool:
+        """Whether a call outside any transform should go through `solved`."""
+        return False
+
+    def solved(self, request: Request) -> "Model":
+        """A model with the same results, once whatever needs decisions on the host is done. Inputs are concrete."""
+        return self
 
     def check(self) -> None:
         """Raise for a mistake that shapes alone reveal, or that only concrete values can. Inputs may be batched."""

@@ -5,6 +5,8 @@ A distribution caches what it derives from its parameters, so changing one means
 
 import inspect
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -19,6 +21,13 @@ def is_distribution(value: Any) -> bool:
     """Whether it is a NumPyro distribution."""
     module = sys.modules.get("numpyro.distributions")
     return module is not None and isinstance(value, module.Distribution)
+
+
+@contextmanager
+def lenient() -> Iterator[None]:
+    """JAX's default promotion rules, which NumPyro and users' models rely on, whatever the caller has set."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 @cache
@@ -67,7 +76,7 @@ def components(prior: Any) -> tuple[Any, Any] | None:
     if not hasattr(prior, "mixing_distribution"):
         return None
     try:
-        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        with lenient():
             return prior.component_mean, prior.component_variance
     except NotImplementedError:
         raise ValueError("NumPyro must know the mean and variance of each component of a mixture prior.") from None

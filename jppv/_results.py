@@ -48,6 +48,7 @@ class Evidence(eqx.Module):
     log: Values
     kind: Hashable = eqx.field(static=True)
     data: tuple[Values, ...]
+    deviations: Values | None = None  # of an estimate, as on a `Decomposition`
 
 
 class Expansion(eqx.Module):

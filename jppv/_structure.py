@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
-from ._graph import Y
+from ._graph import Graph, Y
 from ._independence import Nodes, Oracle, closure, separation
 from ._limits import TooLargeError
 from ._model import Model
@@ -183,9 +183,7 @@ def structure(
             raise TypeError(f"Expected a jppv model; got {model!r:.80}. Pass a graph as `graph=`, with `variables=`.")
         if variables is not None or mean_depends_on is not None or data or predict != "Y":
             raise ValueError("A model states its own structure. The other arguments go with a graph or independences.")
-        declared, names = model.graph(), model.variables
-        oracle = separation(declared.edges, (*names, Y), frozenset(declared.observed))
-        return Structure(names, oracle, Y, None if declared.mean is None else frozenset(declared.mean), declared.facts)
+        return from_graph(model.variables, model.graph())
 
     if variables is None:
         raise ValueError("Name the conditioning variables with `variables`.")
@@ -196,7 +194,7 @@ def structure(
     if independences is None:
         nodes, edges = _read_graph(graph)
         needed = (*names, predict, *observed, *(mean or ()))
-        oracle = separation(edges, nodes, observed)
+        oracle = separation(Graph(tuple(edges), tuple(observed)), nodes)
     else:
         statements = [_read_statement(statement) for statement in independences]
         # A name that is never asked about can only be a slip, which would silently prove less.
@@ -207,6 +205,12 @@ def structure(
         if node not in nodes:
             raise unknown("node", node, map(str, nodes))
     return Structure(names, oracle, predict, None if mean is None else mean - observed)
+
+
+def from_graph(variables: tuple[str, ...], graph: Graph) -> Structure:
+    """The structure that a model declares."""
+    mean = None if graph.mean is None else frozenset(graph.mean)
+    return Structure(variables, separation(graph, (*variables, Y)), Y, mean, graph.facts)
 
 
 def _read_graph(graph: Any) -> tuple[set[Hashable], list[Any]]:

@@ -30,7 +30,7 @@ _NEW_LAYOUT = Listed(3, (0, 1, ZERO, ZERO, 2, ZERO, ZERO, ZERO, 3, 4, 5, 6))
 
 def _log_prob(prior: Any, tau: Array) -> Array:
     # The kernel stays inside the support, up to rounding, so NumPyro's own checks could only do harm.
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+    with _priors.lenient():
         return prior.log_prob(tau)
 
 

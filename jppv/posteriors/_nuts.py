@@ -1,0 +1,172 @@
+"""Many NUTS chains in step, which learn their coordinates from each other."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from numpyro.infer.hmc_util import build_tree, euclidean_kinetic_energy, velocity_verlet
+
+from jppv_kernels import metric
+from jppv_kernels.estimate import BLOCKS
+
+from ._density import Point, Target, recentred
+from ._flow import compiled, repeat
+from ._gibbs import gibbs
+
+CHAINS = BLOCKS
+LENGTH = 256  # the draws of each chain in one round
+_WINDOW = 24  # warm-up steps between changes of coordinates
+_WINDOWS = 10
+_ACCEPTANCE = 0.86
+_DEPTH = 10
+
+
+class Chains(NamedTuple):
+    """Their state, without the future sites."""
+
+    points: Point
+    centring: Array
+    centre: Array
+    root: Array  # of the metric's covariance
+    log_step: Array  # for each chain
+    key: Array
+
+
+class Run(NamedTuple):
+    """What some steps passed through, with the axes (chain, step)."""
+
+    points: Point
+    log_density: Array
+    diverged: Array
+
+
+def candidates(target: Target, key: Array, count: int, *, future: bool) -> tuple[Point, Array, Any]:
+    """Starting points with the centring 0, which spreads them as the prior is. Returns their visits too.
+
+    A vague prior reaches where the density is not finite, so each start is the first of ever nearer ones that works.
+    """
+    outline, tries = target.outline, 6
+    keys, size = jax.random.split(key), outline.dimension(future=future)
+    radii = 2 * 0.15 ** (jnp.arange(count)[:, None] % 2 + jnp.arange(tries))
+    positions = radii[..., None] * jax.random.uniform(keys[0], (count, tries, size), minval=-1)
+
+    def attempt(position: Array, key: Array) -> tuple[Point, Any]:
+        drawn = target.visit(Point(position, {}), jnp.zeros(size), key).point.discrete
+        point = Point(position, {name: x for name, x in drawn.items() if future or not outline.by_name[name].future})
+        return point, target.visit(point, jnp.zeros(size))._replace(log_probs={}, data=None, limits=None)
+
+    points, visits = target.each(attempt, positions, jax.random.split(keys[1], (count, tries)), axes=2)
+    works = jnp.isfinite(visits.log_density)
+    # A start with no luck borrows another's.
+    row = jnp.where(works.any(1), jnp.arange(count), jnp.argmax(works.any(1)))
+    points, visits = jax.tree.map(lambda x: x[row, jnp.argmax(works[row], axis=1)], (points, visits))
+    return points, jnp.zeros(size), visits
+
+
+@compiled
+def _start(target: Target, key: Array) -> Chains:
+    keys = jax.random.split(key)
+    points, centring, _ = candidates(target, keys[0], CHAINS, future=False)
+    return Chains(points, centring, centring, metric.identity(len(centring), centring.dtype), jnp.full(CHAINS, -3, centring.dtype), keys[1])
+
+
+def _transition(target: Target, chains: Chains, depth: Array, point: Point, log_step: Array, key: Array) -> tuple[Any, ...]:
+    keys = jax.random.split(key, 4)
+    point = gibbs(target, keys[0], point, chains.centring, {}, {})
+    if not (size := len(point.position)):
+        return point, target.log_density(point), jnp.zeros((), bool), jnp.full((), _ACCEPTANCE)
+
+    def moved(z: Array) -> Point:
+        return point._replace(position=point.position + metric.stretch(chains.root, z))
+
+    start, leap = velocity_verlet(lambda z: -target.log_density(moved(z), chains.centring), euclidean_kinetic_energy)
+    state, step = start(jnp.zeros(size), jax.random.normal(keys[1], (size,))), jnp.exp(log_step)
+    step *= jax.random.uniform(keys[2], minval=0.8, maxval=1.2)  # a fixed step can resonate with a normal density
+    tree = build_tree(leap, euclidean_kinetic_energy, state, jnp.ones(size), step, keys[3], max_tree_depth=(depth, _DEPTH))
+    acceptance = jnp.nan_to_num(tree.sum_accept_probs / tree.num_proposals)
+    return moved(tree.z_proposal), -tree.z_proposal_pe, tree.diverging, acceptance
+
+
+@compiled
+def advance(target: Target, chains: Chains, window: Array) -> tuple[Chains, Run]:
+    """A window of the warm-up, or past the last one a round of draws."""
+    warming, left = window < _WINDOWS, _WINDOWS - window
+    depth = jnp.minimum(4 + window, _DEPTH)
+
+    def step(number: Array, state: tuple[Chains, Run]) -> tuple[Chains, Run]:
+        chains, run = state
+        key, own = jax.random.split(chains.key)
+        transition = jax.vmap(lambda *each: _transition(target, chains, depth, *each))
+        *found, acceptance = transition(chains.points, chains.log_step, jax.random.split(own, CHAINS))
+        # Each chain finds its own step while it may be far from the others. Then they share one.
+        shortfall = jnp.where(left > 3, acceptance - 0.7, acceptance.mean() - _ACCEPTANCE)
+        log_step = chains.log_step + jnp.where(warming, jnp.where(left > 1, 2, 0.5) * shortfall, 0)
+        run = jax.tree.map(lambda all_, new: all_.at[:, number].set(new), run, Run(*found))
+        return chains._replace(points=found[0], log_step=jnp.minimum(log_step, 1), key=key), run
+
+    like = Run(chains.points, chains.log_step, jnp.zeros(CHAINS, bool))
+    empty = jax.tree.map(lambda x: jnp.zeros((CHAINS, LENGTH, *x.shape[1:]), x.dtype), like)
+    return jax.lax.fori_loop(0, jnp.where(warming, _WINDOW, LENGTH), step, (chains, empty))
+
+
+def gradients(target: Target, points: Point, centring: Array, live: Any = None) -> Array:
+    """Of the log density, at a batch of points."""
+
+    def gradient(point: Point) -> Array:
+        return jax.grad(lambda position: target.log_density(point._replace(position=position), centring, live))(point.position)
+
+    return target.each(gradient, points)
+
+
+def _fit(target: Target, points: Point, centring: Array, weights: Array) -> tuple[Point, Array, tuple[Array, Array, Array]]:
+    """The points and their gradients under the centring that suits them; and that centring, their centre and root."""
+    visits = target.each(lambda point: target.visit(point, centring)._replace(log_probs={}, data=None, limits=None), points)
+    centred = (x[:, : len(centring)] for x in (visits.point.position, visits.location, visits.scale))
+    centring = metric.fit_centring(*centred, weights)
+    points = points._replace(position=recentred(visits, centring))
+    slopes = gradients(target, points, centring)
+    centre = jnp.sum(jnp.where(weights[:, None] > 0, points.position, 0), axis=0) / weights.sum()
+    return points, slopes, (centring, centre, metric.fit_root(points.position, slopes, weights) if len(centre) else centre)
+
+
+def adopt(target: Target, points: Point, key: Array) -> tuple[Chains, Point, Array]:
+    """The coordinates that a warm-up would have found for these centred draws, and the draws and gradients in them."""
+    count, size = points.position.shape
+    points, slopes, frame = _fit(target, points, jnp.ones(size), jnp.ones(count))
+    return Chains(None, *frame, None, key), points, slopes  # type: ignore[arg-type]
+
+
+@compiled
+def _retune(target: Target, chains: Chains, run: Run, window: Array) -> Chains:
+    """New coordinates from the end of a window, and a fresh start for any chain that is left far behind."""
+    kept, size = 2 * _WINDOW // 3, len(chains.centring)
+    run = jax.tree.map(lambda x: x[:, _WINDOW - kept : _WINDOW], run)
+    heights = run.log_density[:, kept // 2 :].mean(axis=1)
+    ranked = jnp.argsort(-heights)
+    good = heights >= heights[ranked[CHAINS // 4]] - (12 + 4 * size**0.5)
+    points = jax.tree.map(lambda x: x.reshape(CHAINS * kept, *x.shape[2:]), run.points)
+    weights = jnp.repeat(good, kept).astype(heights.dtype)
+
+    points, _, frame = _fit(target, points, chains.centring, weights)
+    source = jnp.where(good | (window < 3), jnp.arange(CHAINS), ranked[jnp.arange(CHAINS) % (CHAINS // 4)])
+    last = jax.tree.map(lambda x: x[source * kept + kept - 1], points)
+    log_step = jnp.where(_WINDOWS - window > 4, chains.log_step[source], jnp.median(chains.log_step))
+    return Chains(last, *frame, jnp.maximum(log_step, jnp.where(window < 2, -4, -jnp.inf)), chains.key)
+
+
+def warm_up(target: Target, key: Array) -> Chains:
+    """Chains that are ready for `sample`."""
+
+    def window(state: tuple[Array, Chains]) -> tuple[Array, Chains]:
+        number, chains = state
+        chains, run = advance(target, chains, number)
+        return number + 1, _retune(target, chains, run, number) if len(chains.centring) else chains
+
+    number, chains = repeat(lambda state: state[0] < _WINDOWS - 2, window, (jnp.int32(0), _start(target, key)))
+    return repeat(lambda state: state[0] < _WINDOWS, lambda s: (s[0] + 1, advance(target, s[1], s[0])[0]), (number, chains))[1]
+
+
+def sample(target: Target, chains: Chains) -> tuple[Chains, Run]:
+    """One round."""
+    return advance(target, chains, jnp.int32(_WINDOWS))

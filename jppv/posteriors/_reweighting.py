@@ -1,0 +1,74 @@
+"""Carrying draws to other inputs by importance weights.
+
+The draws stay fixed in unconstrained coordinates, so a bound that moves with an input takes them along. The regression is
+made anew under the weights, since m_S moves too: weighting the outer draws alone gives derivatives of the wrong sign.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+
+from jppv_kernels.estimate import weighted_mean
+from jppv_kernels.pointwise import map_points
+from jppv_kernels.regression import Fit
+
+from .._jacobian import jacobian
+from ._density import Point, Target, Visit
+from ._flow import compiled
+from ._outline import Outline
+from ._solution import Values
+from ._summary import summarise
+
+
+class Draws(NamedTuple):
+    """Weighted draws in blocks, with every future site, and the log density that they were drawn from."""
+
+    points: Point
+    log_density: Array
+    weights: Array
+
+
+def visits(target: Target, points: Point) -> Visit:
+    """At centred points in blocks."""
+    return target.each(lambda point: target.visit(point)._replace(log_probs={}, data=None), points, axes=2)
+
+
+def weigh(draws: Draws, visit: Visit) -> tuple[Array, Array]:
+    """The weights that take the draws to the visit's model, and the log of the ratio of the evidence, as an estimate."""
+    change = jnp.where(draws.weights > 0, visit.log_density - draws.log_density, -jnp.inf)
+    peak = stop_gradient(change.max())
+    ratios = jnp.exp(change - peak)
+    mean = weighted_mean(draws.weights, ratios)
+    return draws.weights * ratios / mean[0], (mean / mean[0]).at[0].set(peak + jnp.log(mean[0]))
+
+
+def by_prediction(outline: Outline, visit: Visit, weights: Array, rich: bool, keep: Array | None = None) -> tuple[Array, Fit]:
+    """Each prediction's summary and fit. Of the residuals, only those at the places `keep` in each block."""
+
+    def one(fixed: tuple[list[Array], Array], mean: Array, variance: Array) -> tuple[Array, Fit]:
+        summary, fit = summarise(outline.lattice, fixed[0], mean, variance, fixed[1], rich)
+        return summary, fit._replace(residuals=None if keep is None else fit.residuals[..., keep])
+
+    variables, mapped = ([jnp.moveaxis(x, -1, 0) for x in xs] for xs in (visit.variables, (visit.mean, visit.variance)))
+    return map_points(one, (variables, weights), mapped, [(0,), (0,)], (len(mapped[0]),))
+
+
+@compiled(static=("wrt", "rich"))
+def reweighted(target: Target, draws: Draws, wrt: tuple[str, ...], rich: bool) -> tuple[Values, Array, dict[str, Values]]:
+    """The regression's values at the target, with the evidence as a log ratio; its doubt; and its derivatives."""
+    return at_target(target, draws, wrt, rich)
+
+
+def at_target(target: Target, draws: Draws, wrt: tuple[str, ...], rich: bool) -> tuple[Values, Array, dict[str, Values]]:
+    """`reweighted`, to trace."""
+
+    def values(changes: dict[str, Array]) -> tuple[Values, Array]:
+        visit = visits(target.replace(changes), draws.points)
+        weights, log_ratio = weigh(draws, visit)
+        summaries, fit = by_prediction(target.outline, visit, weights, rich)
+        return Values(summaries, log_ratio), fit.doubt
+
+    return jacobian(values, target.at(wrt)) if wrt else (*values({}), {})

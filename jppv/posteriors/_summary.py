@@ -1,0 +1,93 @@
+"""One prediction's summary from weighted draws, whichever sampler made them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import stop_gradient
+
+from jppv_kernels.diagnostics import autocorrelation_times, pareto_k, split_r_hat
+from jppv_kernels.estimate import BLOCKS, DEVIATIONS, allow, mean_and_variance, weighted_mean
+from jppv_kernels.regression import Fit, regress
+
+from ._lattice import NOISE, SPREAD, Lattice
+
+# Past these, draws are refused.
+MIN_DRAWS = 100
+R_HAT = 1.1
+INFINITE_TAIL = 0.95  # the Pareto k of a quantity that is averaged: at 1 it has no mean
+UNRELIABLE_WEIGHTS = 0.7  # that of importance weights (Vehtari et al., 2024)
+
+
+def in_blocks(x: Array) -> Array:
+    """The last axis cut into blocks. Padding repeats the first draws, and `block_weights` gives it no weight."""
+    length = -(-x.shape[-1] // BLOCKS)
+    return jnp.concatenate([x, x[..., : length * BLOCKS - x.shape[-1]]], axis=-1).reshape(*x.shape[:-1], BLOCKS, length)
+
+
+def block_weights(weights: Array) -> Array:
+    """Weights that sum to 1, in blocks."""
+    return jnp.pad(weights / weights.sum(), (0, -len(weights) % BLOCKS)).reshape(BLOCKS, -1)
+
+
+def summarise(
+    lattice: Lattice, variables: Sequence[Array], mean: Array, variance: Array, weights: Array, rich: bool = True
+) -> tuple[Array, Fit]:
+    """The summary by regression, with no allowance for bias, and the fit. Every array is in blocks."""
+    if lattice.subsets:
+        fit = regress(variables, mean, weights, lattice.subsets, rich)
+    else:
+        shapes = [(1 + DEVIATIONS,), (), (), (1 + DEVIATIONS,), mean.shape]
+        fit = Fit(*(jnp.zeros((0, *shape), mean.dtype) for shape in shapes))
+    noise = weighted_mean(weights, variance - variance[0, 0]).at[0].add(variance[0, 0])
+    return lattice.summary(*mean_and_variance(weights, mean), noise, fit.unexplained), fit
+
+
+class Tails(NamedTuple):
+    """For the squares of m, and for Y's variance."""
+
+    k: Array
+    greatest: Array  # what the most extreme draw adds to the mean
+
+    def allowed(self, summary: Array) -> Array:
+        """Beyond k = 1/2 the draws that matter most are those not yet seen, which no spread between blocks shows."""
+        k = jnp.clip(self.k, 0.5, INFINITE_TAIL)
+        unseen = self.greatest * (k - 0.5) / (1 - k) * 2
+        scaled = allow(summary, summary[:, 0].at[:SPREAD].set(0) * unseen[0] / jnp.maximum(summary[SPREAD, 0], 1e-30))
+        return scaled.at[NOISE].set(allow(summary[NOISE], unseen[1], True))
+
+
+def tails(mean: Array, variance: Array, weights: Array) -> Tails:
+    """From arrays in blocks."""
+    mean, variance, weights = (stop_gradient(x.ravel()) for x in (mean, variance, weights))
+    parts = jnp.stack([(mean - jnp.sum(weights * mean)) ** 2, variance]) * weights[None]
+    return Tails(jax.vmap(pareto_k)(parts), parts.max(axis=1))
+
+
+class Mixing(NamedTuple):
+    """Of one series of a run that is already made."""
+
+    r_hat: Array
+    ess: Array
+    inflation: Array  # by which errors from blocks fall short, since neighbouring blocks are correlated
+
+    def worst(self) -> "Mixing":
+        """Over several series."""
+        return Mixing(self.r_hat.max(initial=1), self.ess.min(initial=np.inf), self.inflation.max(initial=1))
+
+    def widened(self, summary: Array) -> Array:
+        """With errors that allow for all the autocorrelation."""
+        return summary.at[..., 1 : 1 + BLOCKS].multiply(self.inflation)
+
+
+def mixing(series: Array) -> Mixing:
+    """For each of several series, shaped (series, chain, draw)."""
+
+    def one(draws: Array) -> Mixing:
+        time, seen = autocorrelation_times(draws, -(-draws.size // BLOCKS))
+        return Mixing(split_r_hat(draws), draws.size / time, jnp.sqrt(jnp.maximum(time / seen, 1)))
+
+    return jax.lax.map(one, stop_gradient(series), batch_size=16)

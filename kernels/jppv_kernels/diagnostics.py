@@ -1,0 +1,65 @@
+"""Whether draws can be trusted: agreement between chains, autocorrelation, and the weight of their tails."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from .ratios import average
+
+
+def r_hat(means: Float[Array, "chains ..."], variances: Float[Array, "chains ..."]) -> Array:
+    """The potential scale reduction, from each chain's mean and variance."""
+    between, within = jnp.var(means - means[:1], axis=0, ddof=1), variances.mean(axis=0)
+    return jnp.where(between > 0, jnp.sqrt(1 + between / within), 1)
+
+
+def split_r_hat(draws: Float[Array, "chains n"]) -> Array:
+    """The greater R-hat of the halved chains' location and spread, with the tails drawn in.
+
+    As in Vehtari et al. (2021), except that a logarithmic squashing stands in for their ranks, which cost a sort.
+    """
+    half = draws.shape[1] // 2
+    halves = jnp.concatenate([draws[:, :half], draws[:, -half:]])
+    flat = draws.ravel()
+    low, centre, high = jnp.quantile(flat[:: max(len(flat) // 256, 1)], jnp.array([0.1, 0.5, 0.9], flat.dtype))
+    squashed = jnp.arcsinh(average(halves - centre, jnp.where(high > low, high - low, flat.std())))
+    both = jnp.stack([squashed, abs(squashed)], axis=-1)
+    return r_hat(both.mean(axis=1), both.var(axis=1, ddof=1)).max()
+
+
+def autocorrelation_times(draws: Float[Array, "chains n"], block: int) -> tuple[Array, Array]:
+    """The draws per effective draw, and as much of that as shows in the means of blocks of this length.
+
+    The sum of autocorrelations stops where Geyer's (1992) initial positive sequence does.
+    """
+    n = draws.shape[1] // 2 * 2
+    centred = draws - draws[0, 0]
+    spectrum = jnp.fft.rfft(centred - centred.mean(), 2 * n)
+    covariance = jnp.fft.irfft(spectrum.real**2 + spectrum.imag**2)[:, :n].mean(axis=0)
+    correlation = average(covariance, covariance[0]).at[0].set(1)
+    positive = jnp.repeat(jnp.cumsum(correlation.reshape(-1, 2).sum(axis=1) <= 0) == 0, 2)
+    kept = jnp.where(positive, correlation, 0)
+    seen = kept * jnp.maximum(1 - jnp.arange(n, dtype=draws.dtype) / block, 0)
+    return jnp.maximum(2 * kept.sum() - 1, 0.25), jnp.maximum(2 * seen.sum() - 1, 0.25)
+
+
+def pareto_k(values: Float[Array, "n"]) -> Array:
+    """The shape k of the upper tail of non-negative values. Their moments exist below the order 1 / k.
+
+    A generalised Pareto distribution is fitted as by Zhang and Stephens (2009), to a tail of the length that Vehtari
+    et al. (2024) advise. A bounded series with many ties defeats that fit, so the result is capped by Hill's estimate
+    from the few greatest values.
+    """
+    size = max(min(len(values) // 5, int(3 * len(values) ** 0.5)), 5)
+    # XLA has a fast selection for float32 only, and the shape needs no more digits.
+    top = jax.lax.top_k(average(values, values.max()).astype(jnp.float32), size + 1)[0].astype(values.dtype)
+    excess, grid = top[:-1] - top[-1], jnp.arange(0.5, 40, dtype=values.dtype)
+    quartile = jnp.maximum(excess[3 * size // 4], 1e-12)
+    rates = 1 / jnp.maximum(excess[0], 1e-12) + (1 - jnp.sqrt(len(grid) / grid)) / (3 * quartile)
+    shapes = jnp.log1p(-rates[:, None] * excess[None]).mean(axis=1)
+    rate = jnp.sum(rates * jax.nn.softmax(size * (jnp.log(-rates / shapes) - shapes - 1)))
+    few = min(size, 20)
+    hill = jnp.log(top[:few] / top[few]).mean()
+    k = jnp.fmin(jnp.log1p(-rate * excess).mean(), 2 * hill)
+    return jnp.where((top[few] > 0) & (top[0] > top[2] * 1.001), k, 0)
