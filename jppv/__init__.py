@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from ._limits import TooLargeError as TooLargeError
     from ._model import Model as Model
     from ._over_grid import over_grid as over_grid
+    from ._minimize import minimize as minimize
+    from ._sample_size import sample_size as sample_size
+    from ._sensitivity import sensitivity as sensitivity
     from ._scope import scope as scope
     from ._structure import structure as structure
     from ._sweep import sweep as sweep
@@ -38,9 +41,12 @@ _HOMES = {
     "from_draws": ".posteriors._draws",
     "from_function": ".models._function",
     "from_numpyro": ".posteriors._numpyro",
+    "minimize": "._minimize",
     "models": ".models",
     "over_grid": "._over_grid",
+    "sample_size": "._sample_size",
     "scope": "._scope",
+    "sensitivity": "._sensitivity",
     "structure": "._structure",
     "sweep": "._sweep",
 }

@@ -9,11 +9,30 @@ import numpy as np
 from ._decomposition import Decomposition
 
 _EVERY_ORDER = 4  # up to this many variables, every order is printed
+_CHECKS = (
+    ("draws", np.min, "{:,.0f} draws"),
+    ("ess", np.min, "effective size {:,.0f}"),
+    ("r_hat", np.max, "R-hat {:.3f}"),
+    ("divergences", np.max, "{:,.0f} divergences"),
+    ("inner_autocorrelation", np.max, "inner autocorrelation {:.2f}"),
+    ("lack_of_fit", np.max, "lack of fit {:.1%}"),
+    ("pareto_k", np.max, "Pareto k {:.2f}"),
+)
 
 
 def number(value: Any) -> str:
     """Four significant figures, and a bare 0 for an exact zero."""
     return "0" if value == 0 else f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:#.4g}"
+
+
+def with_error(value: Any, error: Any) -> str:
+    """An estimate to the digits that its standard error allows, and that error. An exact value is a `number`."""
+    if not 0 < error < np.inf or error < 1e-9 * abs(value):
+        return number(value)
+    places = 1 - int(np.floor(np.log10(error)))
+    if not -6 < places < 7:
+        return f"{number(value)} +- {error:.1e}"
+    return " +- ".join(f"{round(float(x), places):,.{max(places, 0)}f}" for x in (value, error))
 
 
 def percent(share: Any) -> str:
@@ -52,14 +71,19 @@ def _lead(d: Decomposition) -> str:
 
 def _headline(d: Decomposition) -> list[str]:
     lower, upper = d.interval(0.95)
+    mean, total = map(with_error, (d.mean, d.total), d.stderr(lambda d: (d.mean, d.total)))
     return [
-        f"Predictive mean {number(d.mean)}, variance {number(d.total)} (sd {number(np.sqrt(d.total))}).",
+        f"Predictive mean {mean}, variance {total} (sd {number(np.sqrt(d.total))}).",
         f"95% prediction interval, by normal theory: {number(lower)} to {number(upper)}.",
     ]
 
 
 def _own_order(d: Decomposition) -> list[str]:
-    rows = [(phrase, symbol, number(value), percent(value / d.total)) for phrase, symbol, value in _own_terms(d)]
+    errors = d.stderr(lambda d: [value for _, _, value in _own_terms(d)])
+    rows = [
+        (phrase, symbol, with_error(value, error), percent(value / d.total))
+        for (phrase, symbol, value), error in zip(_own_terms(d), errors)
+    ]
     return [_lead(d), *columns([("source", "term", "variance", "share"), *rows], 2)]
 
 
@@ -68,17 +92,17 @@ def _other_orders(d: Decomposition) -> list[str]:
     if len(names) == 1:
         return []
     if len(names) <= _EVERY_ORDER:
-        every = d.orderings()
+        every, errors = d.orderings(), d.stderr(lambda d: d.orderings().terms)
         rows = [
-            (", ".join(order), *(number(terms[order.index(name)]) for name in names))
-            for order, terms in zip(every.order, every.terms)
+            (", ".join(order), *(with_error(terms[i], error[i]) for i in map(order.index, names)))
+            for order, terms, error in zip(every.order, every.terms, errors)
             if order != names
         ]
         lead = "Each term is the variance that learning a variable removes, once those before it are known."
         return [lead, "In the other orders the same total splits as:", *columns([("order", *names), *rows], 1)]
-    effects, (least, greatest) = d.shapley(), d.term_range()
+    effects, errors, (least, greatest) = d.shapley(), d.stderr(Decomposition.shapley), d.term_range()
     rows = [
-        (d.variables[i], number(effects[i]), percent(effects[i] / d.total), number(least[i]), number(greatest[i]))
+        (d.variables[i], with_error(effects[i], errors[i]), percent(effects[i] / d.total), number(least[i]), number(greatest[i]))
         for i in np.argsort(-effects, kind="stable")
     ]
     lead = "A variable's term depends on which others come first. Over all orders (the mean is its Shapley effect):"
@@ -117,4 +141,9 @@ def _order_matters(d: Decomposition) -> list[str]:
 def _method(d: Decomposition) -> list[str]:
     error = d.measures.get("error")
     bound = "" if error is None else f"; estimated error at most {error.max():.0e} of the explained variance"
-    return [f"Method: {d.method}{bound}."]
+    lines = [f"Method: {d.method}{bound}."]
+    if d.deviations is not None:
+        worst = np.sqrt(np.sum(d.deviations[..., 3:] ** 2, axis=-2)).max(axis=-1) / d.explained()
+        lines.append(f"Standard errors (+-) are at most {percent(np.fmax.reduce(worst, None))} of the explained variance.")
+        lines.append("; ".join(form.format(pick(d.measures[name])) for name, pick, form in _CHECKS if name in d.measures) + ".")
+    return lines

@@ -22,7 +22,7 @@ from .._graph import DATA, Graph, Y, arrows
 from .._labels import Labels, is_labelled
 from .._layout import ZERO, Dense, Listed, edges
 from .._limits import TooLargeError
-from .._model import Condition, Context, Input, Model, Spec, given
+from .._model import Condition, Context, Input, Model, Request, Spec, Varying, given
 from .._names import distinct_names
 from .._results import Story, Term
 from ._table import require_table
@@ -141,12 +141,10 @@ class ModelAverage(Model):
         return as_numbers(name, value)
 
     def replace(self, changes: Mapping[str, Any], **fields: Any) -> "ModelAverage":
-        members = {}
-        for label, member in self.models.items():
-            shared = {name: value for name, value in changes.items() if label in self._holders(name)}
-            prefix = f"models.{label}."
-            own = {name.removeprefix(prefix): value for name, value in changes.items() if name.startswith(prefix)}
-            members[label] = member.replace(shared | own)
+        members = {
+            label: member.replace({own: changes[name] for name, own in self._routes(label, list(changes)).items()})
+            for label, member in self.models.items()
+        }
         tables = {name: changes[name] for name in ("prior", "weights") if name in changes}
         return super().replace(tables, models=members, **fields)
 
@@ -189,6 +187,31 @@ class ModelAverage(Model):
                         facts.append((Term(name, window(known, self.factors)), f"the grid then leaves one {name}"))
         return Graph((*arrows(self.factors, DATA, PARAMETERS), *arrows([PARAMETERS], DATA, Y)), facts=tuple(facts))
 
+    @property
+    def fits(self) -> bool:
+        return any(member.fits for member in self.models.values())
+
+    def _routes(self, label: str, names: Sequence[str]) -> dict[str, str]:
+        """Those of these inputs that reach a member, with its own names for them."""
+        prefix = f"models.{label}."
+        shared = {name: name for name in names if label in self._holders(name)}
+        return shared | {name: name.removeprefix(prefix) for name in names if name.startswith(prefix)}
+
+    def solved(self, request: Request) -> "ModelAverage":
+        context, varying, members = request.context, request.varying, dict(self.models)
+        key = jax.random.key(0) if context.key is None else context.key
+        for number, (label, member) in enumerate(self.models.items()):
+            if member.fits:
+                routes = self._routes(label, varying.names)
+                picks = tuple(map(varying.names.index, routes))
+                own = Varying(tuple(routes.values()), window(picks, varying.arrays), window(picks, varying.axes), varying.shape)
+                inner = Context(jax.random.fold_in(key, number), context.dtype, self.weights is None)
+                try:
+                    members[label] = member.solved(Request(inner, own, tuple(self._routes(label, request.wrt).values())))
+                except ValueError as error:
+                    raise ValueError(f"In the member {label}: {error}") from None
+        return Model.replace(self, {}, models=members)
+
     def explain_failure(self) -> str:
         for label, member in self.models.items():
             try:
@@ -209,25 +232,30 @@ class ModelAverage(Model):
         )
         batch = _common_batch(members)
         log_evidence = [d.evidence.log if weighed else jnp.zeros_like(d.total) for d in members]
-        summaries = [(log, d.mean, d.residual, d.explained()) for log, d in zip(log_evidence, members)]
-        stacked = jnp.stack(
-            [jnp.stack([jnp.broadcast_to(x, batch) for x in row], axis=-1) for row in summaries], axis=-1
-        )
+        stacked = _stacked([(log, d.mean, d.residual, d.explained()) for log, d in zip(log_evidence, members)], batch)
+        ways = max((d.deviations.shape[-2] for d in members if d.deviations is not None), default=0)
+        deviations = _stacked([_deviations(d, ways) for d in members], (*batch, ways))
         table = self.prior if weighed else self.weights
         prior = jnp.broadcast_to(jnp.asarray(1 if table is None else table, context.dtype), self.levels)[self._places()]
 
-        def average(prior: Array, summary: Array) -> tuple[Decomposition, Array]:
-            log, *values = model_average(self.levels, self._places(), prior, *summary)
-            return self.result(self._layout(), self._story(), *values, method="a weighted average of models"), log
+        def average(prior: Array, summary: Array, deviations: Array) -> tuple[Decomposition, Array, Array | None]:
+            def combine(summary: Array) -> tuple[Array, ...]:
+                return model_average(self.levels, self._places(), prior, *summary)
 
-        d, log = map_points(average, prior, [stacked], [tuple(range(len(batch)))], batch)
+            log, *values = combine(summary)
+            d = self.result(self._layout(), self._story(), *values, method="a weighted average of models")
+            if not ways:
+                return d, log, None
+            log_moved, *moved = jax.vmap(lambda step: jax.jvp(combine, (summary,), (step,))[1])(deviations)
+            return dataclasses.replace(d, deviations=jnp.column_stack(moved)), log, log_moved
+
+        d, log, log_moved = map_points(average, prior, [stacked, deviations], [tuple(range(len(batch)))] * 2, batch)
         valid = jnp.isfinite(log) & jnp.all(jnp.isfinite(stacked[..., 0, :]), axis=-1)
         for member in (*valids, *(_same_data(members) if weighed else ())):
             valid &= jnp.broadcast_to(member, batch)
-        if errors := [jnp.broadcast_to(m.measures["error"], batch) for m in members if "error" in m.measures]:
-            d = dataclasses.replace(d, measures={"error": jnp.stack(errors).max(axis=0)})
+        d = dataclasses.replace(d, measures=_worst(members, batch))
         if context.evidence:
-            d = dataclasses.replace(d, evidence=dataclasses.replace(members[0].evidence, log=log))
+            d = dataclasses.replace(d, evidence=dataclasses.replace(members[0].evidence, log=log, deviations=log_moved))
         return with_labels(d, next((m.labels for m in members if m.labels.dims), d.labels)), valid
 
     def _layout(self) -> Listed:
@@ -242,6 +270,32 @@ class ModelAverage(Model):
         return Story.of(
             *steps, (PARAMETERS, "not knowing a model's own parameters"), residual="noise within the models"
         )
+
+
+def _stacked(rows: Sequence[Sequence[Array]], shape: tuple[int, ...]) -> Array:
+    """Shaped (..., quantity, member)."""
+    return jnp.stack([jnp.stack([jnp.broadcast_to(x, shape) for x in row], axis=-1) for row in rows], axis=-1)
+
+
+def _deviations(d: Decomposition, ways: int) -> tuple[Array, ...]:
+    """Those of a member's log evidence, mean, residual and explained variance."""
+    none = jnp.zeros(ways, d.total.dtype)
+    if d.deviations is None:
+        return (none,) * 4
+    mean, total, residual = (d.deviations[..., i] for i in range(3))
+    log = None if d.evidence is None else d.evidence.deviations
+    return none if log is None else log, mean, residual, total - residual
+
+
+def _worst(members: Sequence[Decomposition], batch: tuple[int, ...]) -> dict[str, Array]:
+    """What the members measured of their own errors."""
+    combine = {"ess": jnp.min, "draws": jnp.sum, "divergences": jnp.sum}
+    return {
+        name: combine.get(name, jnp.max)(
+            jnp.stack([jnp.broadcast_to(d.measures[name], batch) for d in members if name in d.measures]), axis=0
+        )
+        for name in sorted({name for d in members for name in d.measures} - {"anchor"})
+    }
 
 
 def _common_batch(members: Sequence[Decomposition]) -> tuple[int, ...]:

@@ -97,7 +97,7 @@ class DrawsModel(KeywordModel):
             both = mixing(jnp.stack([mean, variance]))
             mixed = Mixing(*map(jnp.append, both, chains)).worst()
             mean, variance, *chosen = (in_blocks(x.reshape(*x.shape[:-2], -1)) for x in (mean, variance, *chosen))
-            summary, fit = summarise(classes, chosen, mean, variance, weights)
+            summary, fit = summarise(classes.subsets, chosen, mean, variance, weights)
             tail = tails(mean, variance, weights)
             summary = tail.allowed(classes.doubted(mixed.widened(summary), fit.doubt))
             draws = len(self.weights)

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from jppv_kernels.estimate import Estimate, allow, stderr
+from jppv_kernels.estimate import allow, stderr
 from jppv_kernels.ratios import average
 
 from .._decomposition import Decomposition
@@ -58,10 +58,6 @@ class Lattice:
         for _ in self.variables:
             below = np.sign(below @ below)
         return below > 0
-
-    def summary(self, mean: Estimate, spread: Estimate, noise: Estimate, unexplained: Estimate) -> Array:
-        """The rows of a summary, from E Var(m | V_S) for each subset."""
-        return jnp.concatenate([jnp.stack([mean, spread, noise]), spread[None] - unexplained])
 
     def doubted(self, summary: Array, doubt: Array) -> Array:
         """With an allowance for each subset's bias."""

@@ -18,7 +18,6 @@ from jppv_kernels.regression import Fit
 from .._jacobian import jacobian
 from ._density import Point, Target, Visit
 from ._flow import compiled
-from ._outline import Outline
 from ._solution import Values
 from ._summary import summarise
 
@@ -45,11 +44,11 @@ def weigh(draws: Draws, visit: Visit) -> tuple[Array, Array]:
     return draws.weights * ratios / mean[0], (mean / mean[0]).at[0].set(peak + jnp.log(mean[0]))
 
 
-def by_prediction(outline: Outline, visit: Visit, weights: Array, rich: bool, keep: Array | None = None) -> tuple[Array, Fit]:
+def by_prediction(subsets: tuple[int, ...], visit: Visit, weights: Array, rich: bool, keep: Array | None = None) -> tuple[Array, Fit]:
     """Each prediction's summary and fit. Of the residuals, only those at the places `keep` in each block."""
 
     def one(fixed: tuple[list[Array], Array], mean: Array, variance: Array) -> tuple[Array, Fit]:
-        summary, fit = summarise(outline.lattice, fixed[0], mean, variance, fixed[1], rich)
+        summary, fit = summarise(subsets, fixed[0], mean, variance, fixed[1], rich)
         return summary, fit._replace(residuals=None if keep is None else fit.residuals[..., keep])
 
     variables, mapped = ([jnp.moveaxis(x, -1, 0) for x in xs] for xs in (visit.variables, (visit.mean, visit.variance)))
@@ -68,7 +67,7 @@ def at_target(target: Target, draws: Draws, wrt: tuple[str, ...], rich: bool) ->
     def values(changes: dict[str, Array]) -> tuple[Values, Array]:
         visit = visits(target.replace(changes), draws.points)
         weights, log_ratio = weigh(draws, visit)
-        summaries, fit = by_prediction(target.outline, visit, weights, rich)
+        summaries, fit = by_prediction(target.outline.lattice.subsets, visit, weights, rich)
         return Values(summaries, log_ratio), fit.doubt
 
     return jacobian(values, target.at(wrt)) if wrt else (*values({}), {})

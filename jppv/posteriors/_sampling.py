@@ -118,10 +118,10 @@ def _log_evidence(target: Target, chains: _nuts.Chains, points: Point, weights: 
     return bridge.log_mass(*target.each(ratio, jnp.stack([white, noise]), axes=3), weights)
 
 
-@compiled(static=("outline", "held", "count"))
-def _assess(outline: Outline, visit: Visit, weights: Array, inner: Inner, held: tuple[int, ...], count: int) -> Round:
+@compiled(static=("subsets", "held", "count"))
+def _assess(subsets: tuple[int, ...], visit: Visit, weights: Array, inner: Inner, held: tuple[int, ...], count: int) -> Round:
     picks, rows = starts(weights.shape[1], count), np.array(held, int)
-    summaries, fit = by_prediction(outline, visit, weights, True, picks)
+    summaries, fit = by_prediction(subsets, visit, weights, True, picks)
     share = weights[:, picks] / weights[:, picks].sum()
     fitted = jnp.moveaxis(visit.mean[:, picks], -1, 0)[:, None] - fit.residuals[:, rows]
     averages, near, apart = (jnp.moveaxis(x, -1, 0) for x in inner[:3])
@@ -142,7 +142,6 @@ def _assess(outline: Outline, visit: Visit, weights: Array, inner: Inner, held: 
 def measure(target: Target, plan: Plan, chains: _nuts.Chains, leaps: Array, points: Point, visit: Visit, draws: Draws, count: int) -> Round:
     """One round's estimates, from draws in blocks. Inner chains start from `count` draws of each."""
     outline, held, keys = target.outline, tuple(plan.held(target.outline)), _keys(chains.key)
-    visit = visit._replace(limits=None)
     if held:
         subsets = tuple(outline.lattice.subsets[i] for i in held)
         inner = resample(target, visit, chains.centring, leaps, keys[0], subsets, count)
@@ -150,7 +149,9 @@ def measure(target: Target, plan: Plan, chains: _nuts.Chains, leaps: Array, poin
         shape = (0, *draws.weights[:, starts(draws.weights.shape[1], count)].shape)
         none = np.zeros((*shape, visit.mean.shape[-1]), visit.mean.dtype)
         inner = Inner(np.stack([none, none], axis=3), none, none, np.zeros(shape, bool))  # type: ignore[arg-type]
-    found = _assess(outline, visit, draws.weights, inner, held, count)
+    # Without the coordinates, models whose variables are alike share this program, the slowest one to compile.
+    predicted = visit._replace(point=None, location=None, scale=None, limits=None)
+    found = _assess(outline.lattice.subsets, predicted, draws.weights, inner, held, count)
     if plan.evidence:
         log_evidence = _log_evidence(target, chains, points, draws.weights, keys[1])
         found = found._replace(values=found.values._replace(log_evidence=log_evidence))

@@ -13,7 +13,7 @@ from jppv_kernels.diagnostics import autocorrelation_times, pareto_k, split_r_ha
 from jppv_kernels.estimate import BLOCKS, DEVIATIONS, allow, mean_and_variance, weighted_mean
 from jppv_kernels.regression import Fit, regress
 
-from ._lattice import NOISE, SPREAD, Lattice
+from ._lattice import NOISE, SPREAD
 
 # Past these, draws are refused.
 MIN_DRAWS = 100
@@ -34,16 +34,17 @@ def block_weights(weights: Array) -> Array:
 
 
 def summarise(
-    lattice: Lattice, variables: Sequence[Array], mean: Array, variance: Array, weights: Array, rich: bool = True
+    subsets: tuple[int, ...], variables: Sequence[Array], mean: Array, variance: Array, weights: Array, rich: bool = True
 ) -> tuple[Array, Fit]:
     """The summary by regression, with no allowance for bias, and the fit. Every array is in blocks."""
-    if lattice.subsets:
-        fit = regress(variables, mean, weights, lattice.subsets, rich)
+    if subsets:
+        fit = regress(variables, mean, weights, subsets, rich)
     else:
         shapes = [(1 + DEVIATIONS,), (), (), (1 + DEVIATIONS,), mean.shape]
         fit = Fit(*(jnp.zeros((0, *shape), mean.dtype) for shape in shapes))
     noise = weighted_mean(weights, variance - variance[0, 0]).at[0].add(variance[0, 0])
-    return lattice.summary(*mean_and_variance(weights, mean), noise, fit.unexplained), fit
+    centre, spread = mean_and_variance(weights, mean)
+    return jnp.concatenate([jnp.stack([centre, spread, noise]), spread[None] - fit.unexplained]), fit
 
 
 class Tails(NamedTuple):
