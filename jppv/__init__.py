@@ -11,12 +11,12 @@ if TYPE_CHECKING:
     from ._decompose import decompose as decompose
     from ._decomposition import Decomposition as Decomposition
     from ._limits import TooLargeError as TooLargeError
+    from ._minimize import minimize as minimize
     from ._model import Model as Model
     from ._over_grid import over_grid as over_grid
-    from ._minimize import minimize as minimize
     from ._sample_size import sample_size as sample_size
-    from ._sensitivity import sensitivity as sensitivity
     from ._scope import scope as scope
+    from ._sensitivity import sensitivity as sensitivity
     from ._structure import structure as structure
     from ._sweep import sweep as sweep
     from .models._function import from_function as from_function

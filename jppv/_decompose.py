@@ -51,11 +51,16 @@ def decompose(model: Model, *, key: Array | None = None) -> Decomposition:
         return _batch(model, key, dtype)
     with computing_in(dtype):
         if batched:
-            _require_room(jax.tree.leaves(_evaluate.eval_shape(unshared(model), key, dtype)), dtype)
+            _require_room(jax.tree.leaves(example(model, key, dtype)), dtype)
         d, valid = jax.tree.map(lambda x: np.asarray(x)[()], _evaluate(unshared(model), key, dtype))
     if not valid.all():
         fail(model, dtype)
     return d
+
+
+def example(model: Model, key: Array | None, dtype: np.dtype) -> Decomposition:
+    """The model's decomposition, with shapes in place of its arrays."""
+    return _evaluate.eval_shape(unshared(model), key, dtype)[0]
 
 
 def require_model(model: Any) -> None:

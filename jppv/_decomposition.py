@@ -189,14 +189,18 @@ class Decomposition(eqx.Module):
     @_precise
     def stderr(self, fn: Callable[["Decomposition"], Any]) -> Any:
         """The Monte Carlo standard error of `fn(self)`, which may be any pytree. Zero from exact engines."""
-        xp, value = self._xp, fn(self)
+        return self.stderr_of(lambda way: fn(self if way is None else self.moved(way)))
+
+    def stderr_of(self, fn: Callable[[Any], Any]) -> Any:
+        """The same for a function of the number of a deviation, which is None for the value itself."""
+        xp, value = self._xp, fn(None)
         if self.deviations is None:
             return jax.tree.map(lambda x: xp.zeros_like(x)[()], value)
         ways = range(self.deviations.shape[-2])
         if is_traced(self.deviations):
-            moved = jax.vmap(lambda way: fn(self.moved(way)))(jnp.array(ways))
+            moved = jax.vmap(fn)(jnp.array(ways))
         else:
-            moved = jax.tree.map(lambda *values: xp.stack(values), *(fn(self.moved(way)) for way in ways))
+            moved = jax.tree.map(lambda *values: xp.stack(values), *map(fn, ways))
         return jax.tree.map(lambda x, others: xp.sqrt(((others - xp.asarray(x)[None]) ** 2).sum(0))[()], value, moved)
 
     def moved(self, way: Any) -> "Decomposition":
@@ -205,7 +209,7 @@ class Decomposition(eqx.Module):
         step, widths = self.deviations[..., way, :], [part.shape[-1] for part in self.parts]
         parts = (part + step[..., 3 + end - width : 3 + end] for part, width, end in zip(self.parts, widths, accumulate(widths)))
         mean, total, residual = (x + step[..., i] for i, x in enumerate((self.mean, self.total, self.residual)))
-        return dataclasses.replace(self, mean=mean, total=total, residual=residual, parts=tuple(parts), deviations=None)
+        return dataclasses.replace(self, mean=mean, total=total, residual=residual, parts=tuple(parts))
 
     def to_xarray(self) -> "xr.Dataset":
         """A Dataset laid out as a default sweep's: `ds["mu|nu"]` is T(mu | nu)."""

@@ -30,6 +30,7 @@ class Domain(NamedTuple):
 REAL = Domain("a finite number", lambda x: abs(x) < np.inf)
 POSITIVE = Domain("positive and finite", lambda x: (x > 0) & (x < np.inf))
 NON_NEGATIVE = Domain("zero or positive, and finite", lambda x: (x >= 0) & (x < np.inf))
+INDEX = Domain("an index from 0", NON_NEGATIVE.holds)
 SPREAD = Domain("zero or positive (inf for a flat prior)", lambda x: x >= 0)
 POSITIVE_SPREAD = Domain("positive (inf for a flat prior)", lambda x: x > 0)
 FRACTION = Domain("between 0 and 1", lambda x: (x >= 0) & (x <= 1))

@@ -15,7 +15,7 @@ from jppv_kernels.pointwise import Axes, Shape
 
 from . import _nested, _priors
 from ._decomposition import Decomposition
-from ._domains import Domain, as_numbers
+from ._domains import INDEX, Domain, as_numbers
 from ._graph import DATA, Graph, Y, arrows
 from ._labels import Labels, align, from_series, is_labelled
 from ._layout import Layout
@@ -205,6 +205,25 @@ class Model(eqx.Module):
         if name not in (inputs := self.inputs()):
             raise unknown("input", name, inputs)
         return inputs[name]
+
+    def sources(self, name: str) -> dict[str, tuple[int, ...]]:
+        """The inputs that a name stands for, which is itself unless it is shared, each with the shape of its own axes."""
+        shape, rank = np.shape(self.input(name)), self.spec(name).rank
+        return {name: shape if rank is None else shape[max(len(shape) - rank, 0) :]}
+
+    def is_index(self, name: str) -> bool:
+        """Whether an input picks among things, and so has no derivative."""
+        return self.spec(name).domain is INDEX
+
+    def most_observations(self) -> float:
+        """How large `n` may be."""
+        return np.inf
+
+    def future_data(self, key: Array, n: Array) -> dict[str, Array]:
+        """A draw of the data's inputs once there are `n` observations in all, given those so far. For one point."""
+        raise ValueError(
+            f"A {type(self).__name__} cannot draw the data still to come. Pass a function as `future`, or leave it out."
+        )
 
     def domains(self) -> dict[str, Domain]:
         """The values that each numerical input may take."""

@@ -1,6 +1,6 @@
 """The printed form of a `Decomposition`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -56,6 +56,33 @@ def describe(d: Decomposition) -> str:
     with np.errstate(invalid="ignore", divide="ignore"):
         sections = _batch(d) if d.total.ndim else [_headline(d), _own_order(d), _other_orders(d)]
     return "\n\n".join("\n".join(lines) for lines in (*sections, _order_matters(d), _method(d)) if lines)
+
+
+def describe_derivatives(found: Mapping[str, Any]) -> str:
+    """For the model's own order, each input's derivatives and elasticities."""
+    d = next(iter(found.values())).value
+    symbols = [symbol for _, symbol, _ in _own_terms(d)]
+
+    def members(derivative: Any) -> np.ndarray:
+        return np.concatenate([derivative.expansion().terms, [derivative.residual, derivative.total]])
+
+    def table(derivatives: Mapping[str, Any]) -> list[str]:
+        rows = [("input", "at", *symbols, "total")]
+        for name, derivative in derivatives.items():
+            values, errors = members(derivative), derivative.stderr(members)
+            for at in np.ndindex(*values.shape[1:]):
+                cells = map(with_error, values[:, *at], errors[:, *at])
+                rows.append((f"{name}{list(at) or ''}", f"{derivative.at[at]:.4g}", *cells))
+        return columns(rows, 1)
+
+    values = "; ".join(f"{symbol} = {number(value)}" for _, symbol, value in _own_terms(d))
+    sections = [
+        [f"{values}; total = {number(d.total)}."],
+        ["Derivatives: the change in each for a unit change in the input.", *table(found)],
+        ["Elasticities: the same in percent, for a change of 1%.", *table({k: x.elasticity for k, x in found.items()})],
+        _method(d),
+    ]
+    return "\n\n".join(map("\n".join, sections))
 
 
 def _own_terms(d: Decomposition) -> list[tuple[str, str, np.ndarray]]:

@@ -2,10 +2,12 @@
 
 from typing import Any, ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jppv_kernels import evidence
+from jppv_kernels import evidence, future
 from jppv_kernels.beta_binomial import beta_binomial
 
 from .._decomposition import Decomposition
@@ -50,6 +52,12 @@ class BetaBinomial(Model):
 
     def evidence(self) -> Evidence:
         return Evidence(evidence.binomial_sum(self.alpha, self.beta, self.n, self.ybar), "trials", (self.n, self.ybar))
+
+    def future_data(self, key: Array, n: Array) -> dict[str, Array]:
+        keys, more = jax.random.split(key), n - self.n
+        p = jax.random.beta(keys[0], self.alpha + self.n * self.ybar, self.beta + self.n * (1 - self.ybar))
+        successes = jax.random.binomial(keys[1], jnp.floor(more), p, dtype=p.dtype) + more % 1 * p
+        return {"ybar": jnp.minimum(future.pooled(self.n, self.ybar, more, successes), 1)}
 
     def point(self, context: Context) -> tuple[Decomposition, Any]:
         return self.result(

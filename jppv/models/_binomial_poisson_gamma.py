@@ -2,7 +2,9 @@
 
 from typing import Any, ClassVar
 
-from jppv_kernels import evidence
+from jax import Array
+
+from jppv_kernels import evidence, future
 from jppv_kernels.poisson_gamma import thinned_poisson
 
 from .._decomposition import Decomposition
@@ -46,6 +48,10 @@ class BinomialPoissonGamma(Summarised):
 
     def graph(self) -> Graph:
         return Graph((("rate", DATA), ("rate", "count"), ("count", Y)))
+
+    def future_data(self, key: Array, n: Array) -> dict[str, Array]:
+        known = (self.prior_shape, self.prior_rate, self.n, self.ybar)
+        return {"ybar": future.thinned_poisson(key, *known, self.p, n - self.n)}
 
     def point(self, context: Context) -> tuple[Decomposition, Any]:
         mean, rate = thinned_poisson(self.prior_shape, self.prior_rate, self.n, self.ybar, self.p)

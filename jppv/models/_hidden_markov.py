@@ -10,7 +10,7 @@ from jppv_kernels.hidden_markov import emission_table, histories
 from jppv_kernels.table import table_terms
 
 from .._decomposition import Decomposition
-from .._domains import FRACTION, NON_NEGATIVE, REAL
+from .._domains import FRACTION, INDEX, REAL
 from .._graph import DATA, Graph, Node, Y
 from .._layout import ZERO, Dense, Layout, Listed
 from .._limits import TooLargeError
@@ -44,8 +44,8 @@ class HiddenMarkov(Model):
     transition: Input = given(FRACTION, 2)
     emission: Input = given(FRACTION, 2)
     initial: Input = given(FRACTION, 1)
-    states: Input | None = given(NON_NEGATIVE, 1, default=None)
-    estimates: Input | None = given(NON_NEGATIVE, 1, default=None)
+    states: Input | None = given(INDEX, 1, default=None)
+    estimates: Input | None = given(INDEX, 1, default=None)
     values: Input | None = given(REAL, 1, default=None)
 
     def _data(self) -> tuple[str, Any]:

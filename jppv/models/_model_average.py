@@ -125,9 +125,40 @@ class ModelAverage(Model):
         return [] if own else [label for label, member in self.models.items() if name in member.inputs()]
 
     def inputs(self) -> dict[str, Any]:
-        return {
-            name: value for member in self.models.values() for name, value in member.inputs().items()
-        } | super().inputs()
+        found = [(label, *pair) for label, member in self.models.items() for pair in member.inputs().items()]
+        full = {f"models.{label}.{name}": value for label, name, value in found}
+        return {name: value for _, name, value in found} | super().inputs() | full
+
+    def _holder(self, name: str) -> tuple[Model, str] | None:
+        """The member that a full name lies in, with its own name for it."""
+        found = ((member, name.removeprefix(f"models.{label}.")) for label, member in self.models.items())
+        return next(((member, own) for member, own in found if own != name and own in member.inputs()), None)
+
+    def sources(self, name: str) -> dict[str, tuple[int, ...]]:
+        reached = ((label, own) for label in self.models for own in self._routes(label, [name]).values())
+        found = {f"models.{label}.{inner}": shape for label, own in reached for inner, shape in self.models[label].sources(own).items()}
+        return found or super().sources(name)
+
+    def is_index(self, name: str) -> bool:
+        return (held := self._holder(name)) is not None and held[0].is_index(held[1])
+
+    def most_observations(self) -> float:
+        return min(member.most_observations() for member in self.models.values())
+
+    def future_data(self, key: Array, n: Array) -> dict[str, Array]:
+        keys, weighed = jax.random.split(key), self.weights is None
+        members = [self.models[label] for label, _ in self.cells]
+        logs = [evaluate(member, key, n.dtype, True)[0].evidence.log if weighed else 0 * n for member in members]  # type: ignore[union-attr]
+        pick = jax.random.categorical(keys[0], jnp.stack(logs) + jnp.log(self._prior(n.dtype)))
+        drawn = [member.future_data(keys[1], n) for member in members]
+        if len({tuple(data) for data in drawn}) > 1:
+            raise ValueError("The members summarise their data in different ways. Pass a function as `future`.")
+        return jax.tree.map(lambda *each: jnp.stack(each)[pick], *drawn)
+
+    def _prior(self, dtype: np.dtype) -> Array:
+        """Each member's weight before any evidence."""
+        table = self.prior if self.weights is None else self.weights
+        return jnp.broadcast_to(jnp.asarray(1 if table is None else table, dtype), self.levels)[self._places()]
 
     def spec(self, name: str) -> Spec:
         return super().spec(name) if name in ("prior", "weights") else Spec(None, None)
@@ -135,10 +166,8 @@ class ModelAverage(Model):
     def convert(self, name: str, value: Any) -> Any:
         if name in ("prior", "weights"):
             return self._table(name, value)
-        for label, member in self.models.items():
-            if (inner := name.removeprefix(f"models.{label}.")) in member.inputs():
-                return member.convert(inner, value)
-        return as_numbers(name, value)
+        held = self._holder(name)
+        return as_numbers(name, value) if held is None else held[0].convert(held[1], value)
 
     def replace(self, changes: Mapping[str, Any], **fields: Any) -> "ModelAverage":
         members = {
@@ -235,8 +264,6 @@ class ModelAverage(Model):
         stacked = _stacked([(log, d.mean, d.residual, d.explained()) for log, d in zip(log_evidence, members)], batch)
         ways = max((d.deviations.shape[-2] for d in members if d.deviations is not None), default=0)
         deviations = _stacked([_deviations(d, ways) for d in members], (*batch, ways))
-        table = self.prior if weighed else self.weights
-        prior = jnp.broadcast_to(jnp.asarray(1 if table is None else table, context.dtype), self.levels)[self._places()]
 
         def average(prior: Array, summary: Array, deviations: Array) -> tuple[Decomposition, Array, Array | None]:
             def combine(summary: Array) -> tuple[Array, ...]:
@@ -249,7 +276,7 @@ class ModelAverage(Model):
             log_moved, *moved = jax.vmap(lambda step: jax.jvp(combine, (summary,), (step,))[1])(deviations)
             return dataclasses.replace(d, deviations=jnp.column_stack(moved)), log, log_moved
 
-        d, log, log_moved = map_points(average, prior, [stacked, deviations], [tuple(range(len(batch)))] * 2, batch)
+        d, log, log_moved = map_points(average, self._prior(context.dtype), [stacked, deviations], [tuple(range(len(batch)))] * 2, batch)
         valid = jnp.isfinite(log) & jnp.all(jnp.isfinite(stacked[..., 0, :]), axis=-1)
         for member in (*valids, *(_same_data(members) if weighed else ())):
             valid &= jnp.broadcast_to(member, batch)

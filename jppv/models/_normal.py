@@ -2,6 +2,9 @@
 
 from typing import Any, ClassVar
 
+from jax import Array
+
+from jppv_kernels import future
 from jppv_kernels.normal_hierarchy import normal_hierarchy
 
 from .._decomposition import Decomposition
@@ -34,6 +37,10 @@ class Normal(Summarised):
 
     def evidence(self) -> Evidence:
         return normal_evidence(self, self.prior_sd**2)
+
+    def future_data(self, key: Array, n: Array) -> dict[str, Array]:
+        prior = (self.prior_mean, self.prior_sd**2)
+        return {"ybar": future.normal(key, prior, self.noise_sd**2, self.n, self.ybar, n - self.n)[0]}
 
     def point(self, context: Context) -> tuple[Decomposition, Any]:
         *whole, terms = normal_hierarchy([self.prior_sd], self.prior_mean, self.noise_sd, self.n, self.ybar)

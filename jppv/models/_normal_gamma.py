@@ -2,7 +2,10 @@
 
 from typing import Any, ClassVar
 
-from jppv_kernels import evidence
+import jax
+from jax import Array
+
+from jppv_kernels import evidence, future
 from jppv_kernels.normal_gamma import normal_gamma
 
 from .._decomposition import Decomposition
@@ -51,6 +54,13 @@ class NormalGamma(Summarised):
     def graph(self) -> Graph:
         fact = Term("precision"), "the conjugate prior makes mu's posterior mean the same at every precision"
         return Graph((("precision", "mu"), *arrows(self.variables, DATA, Y)), mean=("mu",), facts=(fact,))
+
+    def future_data(self, key: Array, n: Array) -> dict[str, Array]:
+        keys, pull = jax.random.split(key), self.prior_count * self.n / (self.prior_count + self.n)
+        rate = self.prior_rate + (self.n * self.yvar + pull * (self.ybar - self.prior_mean) ** 2) / 2
+        noise = rate / jax.random.gamma(keys[0], self.prior_shape + self.n / 2)
+        prior = (self.prior_mean, noise / self.prior_count)
+        return future.normal_with_spread(keys[1], prior, noise, self.n, self.ybar, self.yvar, n - self.n)
 
     def point(self, context: Context) -> tuple[Decomposition, Any]:
         prior = (self.prior_mean, self.prior_count, self.prior_shape, self.prior_rate)

@@ -6,7 +6,9 @@ from typing import Any
 
 import equinox as eqx
 import numpy as np
+from jax import Array
 
+from jppv_kernels import future
 from jppv_kernels.normal_hierarchy import normal_hierarchy
 
 from .._decomposition import Decomposition
@@ -62,6 +64,10 @@ class NormalHierarchy(Summarised):
 
     def graph(self) -> Graph:
         return Graph((*pairwise(self.variables[::-1]), *arrows(self.variables[:1], DATA, Y)))
+
+    def future_data(self, key: Array, n: Array) -> dict[str, Array]:
+        prior = (self.prior_mean, sum(sd**2 for sd in self.level_sd.values()))
+        return {"ybar": future.normal(key, prior, self.noise_sd**2, self.n, self.ybar, n - self.n)[0]}
 
     def point(self, context: Context) -> tuple[Decomposition, Any]:
         levels = self.variables

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jppv_kernels import future
 from jppv_kernels.partial_pooling import partial_pooling
+from jppv_kernels.ratios import posterior_mean, posterior_variance
 
 from .. import _priors
 from .._decomposition import Decomposition
-from .._domains import NON_NEGATIVE, POSITIVE, POSITIVE_SPREAD, REAL
+from .._domains import INDEX, NON_NEGATIVE, POSITIVE, POSITIVE_SPREAD, REAL
 from .._graph import DATA, Graph, Y, arrows
 from .._layout import ZERO, Listed
 from .._model import Condition, Context, Input, Model, given
@@ -59,7 +61,7 @@ class PartialPooling(Model):
     prior_mean: Input = given(REAL)
     prior_sd: Input = given(POSITIVE_SPREAD)
     tau_prior: Any = given(POSITIVE)
-    group: Input | None = given(NON_NEGATIVE, default=None)
+    group: Input | None = given(INDEX, default=None)
     se_new: Input = given(NON_NEGATIVE, default=0)
     n: Input = given(NON_NEGATIVE, default=1)
 
@@ -98,6 +100,29 @@ class PartialPooling(Model):
         if self.group is None:
             return Graph(edges, facts=((Term("tau", ("mu",)), "a new group's effect has mean mu whatever tau is"),))
         return Graph((*edges, ("theta", DATA)))
+
+    def future_data(self, key: Array, n: Array) -> dict[str, Array]:
+        keys, noise = jax.random.split(key, 3), jnp.broadcast_to(self.se, self.y.shape) ** 2
+        low, high = _priors.support(self.tau_prior)
+
+        def about_mu(tau: Array) -> tuple[Array, Array, Array]:
+            weights = 1 / (noise + self.n * tau**2)
+            return weights, jnp.sum(weights * self.y) / weights.sum(), self.n * weights.sum()
+
+        def log_density(log_tau: Array) -> Array:
+            tau = jnp.exp(log_tau)
+            weights, centre, precision = about_mu(tau)
+            shrunk = posterior_variance(self.prior_sd**2, precision)
+            misfit = self.n * jnp.sum(weights * (self.y - centre) ** 2)
+            misfit += (centre - self.prior_mean) ** 2 / (self.prior_sd**2 + 1 / precision)
+            log = _log_prob(self.tau_prior, tau) + log_tau + (jnp.log(weights).sum() + jnp.log(shrunk) - misfit) / 2
+            return jnp.where((tau > low) & (high is None or tau < high), log, -jnp.inf)
+
+        tau = future.from_log_scale(keys[0], log_density, jnp.sqrt(noise.mean()))
+        _, centre, precision = about_mu(tau)
+        mu = posterior_mean(self.prior_mean, self.prior_sd**2, centre, precision)
+        mu += jnp.sqrt(posterior_variance(self.prior_sd**2, precision)) * jax.random.normal(keys[1], (), tau.dtype)
+        return {"y": future.normal(keys[2], (mu, tau**2), noise, self.n, self.y, n - self.n)[0]}
 
     def point(self, context: Context) -> tuple[Decomposition, Any]:
         new = self.group is None

@@ -3,8 +3,9 @@
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
+from jax import Array
 
-from jppv_kernels import evidence
+from jppv_kernels import evidence, future
 from jppv_kernels.poisson_gamma import thinned_poisson
 
 from .._decomposition import Decomposition
@@ -36,6 +37,10 @@ class PoissonGamma(Summarised):
     def evidence(self) -> Evidence:
         log = evidence.poisson_sum(self.prior_shape, self.prior_rate, self.n, self.n * self.ybar)
         return Evidence(log, "Poisson counts", (self.n, self.ybar))
+
+    def future_data(self, key: Array, n: Array) -> dict[str, Array]:
+        known = (self.prior_shape, self.prior_rate, self.n, self.ybar)
+        return {"ybar": future.thinned_poisson(key, *known, jnp.ones_like(n), n - self.n)}
 
     def point(self, context: Context) -> tuple[Decomposition, Any]:
         mean, term = thinned_poisson(self.prior_shape, self.prior_rate, self.n, self.ybar, jnp.ones_like(self.n))

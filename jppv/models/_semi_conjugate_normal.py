@@ -3,6 +3,11 @@
 import dataclasses
 from typing import Any, ClassVar
 
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jppv_kernels import future
 from jppv_kernels.semi_conjugate import semi_conjugate
 
 from .._decomposition import Decomposition
@@ -48,6 +53,18 @@ class SemiConjugateNormal(Summarised):
 
     def explain_failure(self) -> str:
         return "The quadrature over the precision did not converge. Check that the prior is in the data's units."
+
+    def future_data(self, key: Array, n: Array) -> dict[str, Array]:
+        keys, prior = jax.random.split(key), (self.prior_mean, self.prior_sd**2)
+        shape, rate = self.prior_shape + self.n / 2, self.prior_rate + self.n * self.yvar / 2
+
+        def log_density(log: Array) -> Array:
+            data = self.n * jnp.exp(log)
+            misfit = jnp.log1p(data * prior[1]) + (self.ybar - prior[0]) ** 2 / (prior[1] + 1 / data)
+            return shape * log - rate * jnp.exp(log) - misfit / 2
+
+        noise = 1 / future.from_log_scale(keys[0], log_density, shape / rate)
+        return future.normal_with_spread(keys[1], prior, noise, self.n, self.ybar, self.yvar, n - self.n)
 
     def point(self, context: Context) -> tuple[Decomposition, Any]:
         data = (self.n, self.ybar, self.yvar)

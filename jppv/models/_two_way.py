@@ -3,6 +3,7 @@
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from jax import Array
 
 from jppv_kernels.two_way import two_way
 
@@ -58,6 +59,9 @@ class TwoWayRandomEffects(Model):
             raise ValueError(f"`y` must be shaped (rows, columns, n) and hold the cell {cell}; got {data.shape}.")
         means = {"ybar": data.mean(), "row_mean": data[cell[0]].mean(), "column_mean": data[:, cell[1]].mean()}
         return cls(rows=data.shape[0], columns=data.shape[1], n=data.shape[2], **means, **inputs)
+
+    def future_data(self, key: Array, n: Array) -> dict[str, Array]:
+        return {}  # no variance depends on the data
 
     def point(self, context: Context) -> tuple[Decomposition, Any]:
         residual = self.noise_sd**2

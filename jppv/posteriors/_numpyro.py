@@ -80,6 +80,9 @@ class NumPyroModel(KeywordModel):
             found |= {} if self.outline.observations is None else {"n": np.float64(self.outline.observations)}
         return found
 
+    def most_observations(self) -> float:
+        return np.inf if "n" in self.arguments else self.outline.observations or 0
+
     def conditions(self) -> Iterator[Condition]:
         if self.n is not None:
             length = self.outline.observations
@@ -127,7 +130,7 @@ class NumPyroModel(KeywordModel):
         points = Points(request.varying, dtype)
         for index in {0, points.count - 1}:
             self._check_at(points, index)
-        model = self.replace({name: np.asarray(self.input(name), dtype) for name in wrt} | points.at(0))
+        model = self.replace(points.at(0))
         target = jax.tree.map(lambda x: jnp.asarray(x, dtype if x.dtype.kind == "f" else None), unshared(model._target()))
         plan, key = model._plan(evidence, wrt), jax.random.key(0) if key is None else key
         fail = partial(self._fail_at, points)

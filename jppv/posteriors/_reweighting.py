@@ -6,7 +6,6 @@ made anew under the weights, since m_S moves too: weighting the outer draws alon
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from .._decomposition import Decomposition
@@ -61,7 +62,7 @@ class Solved(KeywordModel):
     @staticmethod
     def of(outline: Outline, method: str, axes: tuple[int, ...], table: Solution, at: Mapping[str, Any]) -> "Solved":
         """`at` holds the inputs that have derivatives."""
-        return Solved({**at, **{position_name(axis): jnp.int32(0) for axis in axes}}, outline, method, axes, table)
+        return Solved({**at, **{position_name(axis): np.zeros((), int) for axis in axes}}, outline, method, axes, table)
 
     @property
     def variables(self) -> tuple[str, ...]:

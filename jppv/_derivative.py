@@ -1,0 +1,122 @@
+"""What `sensitivity` returns."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from ._decomposition import Decomposition
+from ._names import Names
+from ._results import Expansion, Values
+
+
+def elasticity(slope: Values, value: Values, at: Values, rank: int) -> Values:
+    """`slope * at / value`, and 0 where the slope is. The input's own `rank` axes are the slope's last."""
+    xp = slope.__array_namespace__()
+    own, batch = at.shape[at.ndim - rank :], at.shape[: at.ndim - rank]
+    if batch and slope.shape[: len(batch)] != batch:
+        return xp.full_like(slope, np.nan)  # a sum over the batch has no one value of the input
+    at = at.reshape(batch + (1,) * (slope.ndim - at.ndim) + own)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return xp.where(slope == 0, 0, slope * at / value.reshape(value.shape + (1,) * rank))[()]
+
+
+class Derivative(eqx.Module):
+    """The derivatives of a `Decomposition`'s members in one input. A vector input's axes come last."""
+
+    value: Decomposition
+    slope: Decomposition  # with the input's axes first
+    at: Values  # the input, over the batch
+    relative: bool = eqx.field(static=True, default=False)
+
+    @property
+    def elasticity(self) -> "Derivative":
+        """The same members as elasticities: the relative change in each for a relative change in the input."""
+        return dataclasses.replace(self, relative=True)
+
+    @property
+    def mean(self) -> Values:
+        """Of the predictive mean."""
+        return self._linear(lambda d: d.mean)
+
+    @property
+    def total(self) -> Values:
+        """Of the predictive variance."""
+        return self._linear(lambda d: d.total)
+
+    @property
+    def residual(self) -> Values:
+        """Of T_0."""
+        return self._linear(lambda d: d.residual)
+
+    def term(self, name: str, given: Names = ()) -> Values:
+        """Of T(`name` | `given`)."""
+        return self._linear(lambda d: d.term(name, given))
+
+    def explained(self, variables: Names | None = None) -> Values:
+        """Of v(S)."""
+        return self._linear(lambda d: d.explained(variables))
+
+    def shapley(self) -> Values:
+        """Of the Shapley effects."""
+        return self._linear(Decomposition.shapley)
+
+    def share(self, name: str, given: Names = ()) -> Values:
+        """Of T(`name` | `given`) over the total."""
+        share, total = (x[(None,) * self._rank] for x in (self.value.share(name, given), self.value.total))
+        change = self.slope.term(name, given) - share * self.slope.total
+        return self._shown(change / (total + (total == 0).astype(total.dtype)), self.value.share(name, given))
+
+    def expansion(self, order: str | Iterable[Names] | None = None) -> Expansion:
+        """Of one order's terms."""
+        value, slope = self.value.expansion(order), self.slope.expansion(order)
+        return jax.tree.map(self._shown, slope, value)
+
+    def stderr(self, fn: Callable[["Derivative"], Any]) -> Any:
+        """The Monte Carlo standard error of `fn(self)`. Zero from exact engines."""
+        return self.value.stderr_of(lambda way: fn(self if way is None else self._moved(way)))
+
+    def _moved(self, way: Any) -> "Derivative":
+        return dataclasses.replace(self, value=self.value.moved(way), slope=self.slope.moved(way))
+
+    @property
+    def _rank(self) -> int:
+        return self.slope.total.ndim - self.value.total.ndim
+
+    def _linear(self, member: Callable[[Decomposition], Values]) -> Values:
+        return self._shown(member(self.slope), member(self.value))
+
+    def _shown(self, slope: Values, value: Values) -> Values:
+        slope = slope.transpose((*range(self._rank, slope.ndim), *range(self._rank)))
+        return elasticity(slope, value, self.at, self._rank) if self.relative else slope[()]
+
+
+@jax.tree_util.register_pytree_node_class
+class Sensitivities(dict[str, Any]):
+    """Each input's derivative by its name, in the order asked for.
+
+    `value` is what was differentiated, and `elasticity` maps the same names to elasticities. With `of`, `stderr` maps
+    them to standard errors; without it, each entry is a `Derivative`, which has a method for those.
+    """
+
+    def __init__(self, slopes: dict[str, Any], value: Any, elasticity: dict[str, Any], stderr: dict[str, Any] | None) -> None:
+        super().__init__(slopes)
+        self.value, self.elasticity, self.stderr = value, elasticity, stderr
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        """For JAX, which would otherwise sort the names."""
+        return (list(self.values()), self.value, self.elasticity, self.stderr), tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], children: Any) -> "Sensitivities":
+        """The inverse of `tree_flatten`."""
+        return cls(dict(zip(names, children[0])), *children[1:])
+
+    def __repr__(self) -> str:
+        from ._table import describe_derivatives
+
+        printable = isinstance(self.value, Decomposition) and isinstance(self.value.total, np.generic)
+        return describe_derivatives(self) if printable else super().__repr__()
