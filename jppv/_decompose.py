@@ -14,13 +14,14 @@ from jppv_kernels.pointwise import points_first, window
 from . import _stream
 from ._decomposition import Decomposition
 from ._evaluate import batched_inputs, evaluate, nan_unless, solve, with_labels
+from ._jit import quick_jit
 from ._labels import Labels
 from ._limits import require_memory
 from ._model import Model
 from ._precision import computing_in, eager_dtype, in_transform, traced_dtype, unshared
 
 _UNLABELLED = Labels()
-_evaluate = jax.jit(evaluate, static_argnums=2)
+_evaluate = quick_jit(evaluate, static_argnums=2)
 
 
 @partial(jax.jit, static_argnums=2)

@@ -15,13 +15,14 @@ from ._decomposition import Decomposition
 from ._derivative import Derivative, Sensitivities, elasticity
 from ._differentiate import differentiate, read_wrt
 from ._evaluate import solve
+from ._jit import quick_jit
 from ._model import Model
 from ._names import Names
 from ._precision import computing_in, eager_dtype, in_transform, traced_dtype, unshared
 from ._traced import Traced, traced
 
 
-@partial(jax.jit, static_argnums=(3, 4))
+@partial(quick_jit, static_argnums=(3, 4))
 def _found(model: Model, key: Array | None, of: Traced | None, dtype: np.dtype, wrt: tuple[str, ...]) -> tuple[Array, Sensitivities]:
     valid, value, slopes, errors = differentiate(model, key, dtype, wrt, of)
     derivatives, elasticities = {}, {}

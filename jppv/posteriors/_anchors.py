@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jppv_kernels.diagnostics import pareto_k
+from jppv_kernels.diagnostics import greatest, pareto_k
 from jppv_kernels.estimate import stderr
 from jppv_kernels.pointwise import map_points
 
@@ -22,9 +22,10 @@ from ._reweighting import Draws, at_target, visits, weigh
 from ._sampling import Plan, Status
 from ._solution import Solution, Values
 
-_LEAST_SHARE = 0.15  # of the draws that must stay effective for a point to be within an anchor's reach
+_LEAST_SHARE = 0.05  # of the draws that must stay effective for a point to be within an anchor's reach
 _PARETO_K = 0.5  # up to which the weights have a variance, and so the estimates a standard error
-_PATIENCE = 8  # an anchor runs on for its points, up to this many times as long as for itself
+_PATIENCE = 4  # an anchor runs on for its points, up to this many times as long as for itself
+_LAST_ROUNDS = 128  # or this long for a last few, whose own tails may be heavier than they are from here
 _CHUNK = 32
 
 Fail = Callable[[int, str], NoReturn]
@@ -45,16 +46,16 @@ def _reach(target: Target, changes: dict[str, Array], draws: Draws) -> dict[str,
 
     def point(target: Target, fixed: Any) -> dict[str, Array]:
         draws, before = fixed
-        visit = visits(target, draws.points)
+        visit = visits(target, draws)
         weights = weigh(draws, visit)[0].ravel()
         same = jax.tree.map(lambda x, y: jnp.isclose(x, y, rtol=1e-6, atol=0).all(), visit, before)
         return {
             "share": jnp.where(same.limits, jnp.nan_to_num(1 / jnp.sum(weights**2) / len(weights)), 0),
-            "pareto_k": pareto_k(weights),
+            "pareto_k": pareto_k(greatest(weights)),
             "moved": ~(same.mean & jnp.stack(same.variables).all()),
         }
 
-    return _mapped(point, target, changes, (draws, visits(target, draws.points)))
+    return _mapped(point, target, changes, (draws, visits(target, draws)))
 
 
 @compiled(static=("wrt", "rich"))
@@ -132,7 +133,8 @@ def _serve(base: Target, plan: Plan, key: Array, tolerance: float, points: Point
         error = np.maximum(error, np.sqrt(np.sum(values.log_evidence[:, 1:] ** 2, axis=1)) * plan.evidence)
         met = error <= tolerance
         fill(*_rows((active, values, means[2], about), met))
-        keep = ~met & (count * (error / tolerance) ** 2 <= limit)
+        needed = np.where(met, np.inf, count * (error / tolerance) ** 2)
+        keep = needed <= (limit if np.sum(needed <= _LAST_ROUNDS) > _CHUNK else max(limit, _LAST_ROUNDS))
         if keep.any():
             active, totals, about, keep = _rows((active, totals, about, keep), keep)
             chains, _, _, draws = _sampling.draw(target, chains)
@@ -141,9 +143,9 @@ def _serve(base: Target, plan: Plan, key: Array, tolerance: float, points: Point
 
 
 def sweep(base: Target, plan: Plan, key: Array, tolerance: float, points: Points, fail: Fail) -> None:
-    """Fill in every point. The first anchor is the middle one, and each next is the one that is reached the least."""
+    """Fill in every point. The first anchor is the middle one, and each next lies well out among those not reached."""
     best, anchor = np.zeros(points.count), points.middle
     while len(waiting := points.waiting()):
-        anchor = anchor if anchor in waiting else int(waiting[best[waiting].argmin()])
+        anchor = anchor if anchor in waiting else int(waiting[np.argsort(best[waiting], kind="stable")[len(waiting) // 4]])
         shares = _serve(base, plan, jax.random.fold_in(key, anchor), tolerance, points, anchor, waiting, fail)
         best[waiting] = np.maximum(best[waiting], shares)

@@ -16,7 +16,7 @@ from jppv_kernels.metric import from_centred, to_centred
 from .. import _nested
 from .._precision import call_unshared
 from . import _sites
-from ._outline import Outline, Site, placeholder, trace
+from ._outline import Outline, Role, Site, placeholder, trace
 
 T = TypeVar("T")
 
@@ -24,18 +24,24 @@ T = TypeVar("T")
 class Point(NamedTuple):
     """Values for the latent sites: the continuous ones' unconstrained coordinates, and the discrete ones by name.
 
-    A position that stops short of the future sites leaves them to be drawn afresh, and out of the density.
+    Sites that it leaves out, as by a position that stops short, are drawn afresh and are not in the density.
     """
 
     position: Array
     discrete: dict[str, Array]
+
+    def cut(self, outline: Outline, role: Role) -> "Point":
+        """With the sites as far as those of this role."""
+        kept = {name: x for name, x in self.discrete.items() if outline.by_name[name].role <= role}
+        return Point(self.position[: outline.dimension(role)], kept)
 
 
 class Visit(NamedTuple):
     """All that a run yields. The compiler drops whatever a caller does not use."""
 
     log_density: Array
-    point: Point  # centred, and with every future site
+    averaged_log_density: Array  # that of the averaged sites alone
+    point: Point  # centred, and with every site
     location: Array  # of each coordinate; 0 and 1 where the family has none
     scale: Array
     variables: tuple[Array, ...]  # each one's elements
@@ -107,7 +113,8 @@ class Target(eqx.Module):
                 value = jnp.where(live[name], value, fn.sample(site["kwargs"]["rng_key"], site["kwargs"]["sample_shape"]))
             return value
 
-        found, log_probs, log_density, coordinates = trace(outline.fn, self.inputs, value_of, key), {}, jnp.zeros(()), {}
+        found, log_probs, coordinates = trace(outline.fn, self.inputs, value_of, key), {}, {}
+        log_density = averaged = jnp.zeros(())
         for name, site in found.items():
             if site["type"] == "deterministic" or not (site["is_observed"] or name in latent):
                 continue
@@ -122,8 +129,10 @@ class Target(eqx.Module):
                 total += biject_to(fn.support).log_abs_det_jacobian(x, value).sum()
                 total += jnp.sum((1 - amounts[name]) * jnp.log(frame(name, fn)[1])) if moves(name, fn) else 0
             if name in live:
+                coordinates[name] = jnp.where(live[name], x, biject_to(fn.support).inv(value)) if name in given else value
                 total, log_probs[name] = (jnp.where(live[name], x, 0) for x in (total, log_probs[name]))
             log_density += total
+            averaged += total if outline.by_name[name].role == Role.AVERAGED and name in latent else 0
 
         predicted = found[outline.predict]
         if outline.by_moments:
@@ -136,6 +145,7 @@ class Target(eqx.Module):
         observed = [site for site in found.values() if site["type"] == "sample" and site["is_observed"]]
         return Visit(
             log_density,
+            averaged,
             Point(join([coordinates[site.name] for site in sites]), discrete),
             join([location for location, _ in frames]),
             join([scale for _, scale in frames]),
@@ -146,6 +156,43 @@ class Target(eqx.Module):
             join([x for site in (*observed, *(found[name] for name in discrete)) for x in _sites.bounds(site["fn"])]),
             join([site["value"] for site in observed]),
         )
+
+    def predict(
+        self, point: Point, key: Array, centring: Array | None = None, live: Mapping[str, Array] | None = None
+    ) -> Visit:
+        """A visit to a point that has all but the averaged sites, with Y's moments averaged over several draws of those.
+
+        What noise is left in m is one more latent variable, so that any number of draws gives the right terms.
+        """
+        keys, size, copies = jax.random.split(key), len(point.position), self.outline.copies
+        point, visit = point.cut(self.outline, Role.FUTURE), self.visit(point, centring, keys[0], live)
+        visit = visit._replace(
+            point=visit.point.cut(self.outline, Role.FUTURE),
+            location=visit.location[:size],
+            scale=visit.scale[:size],
+            log_probs={},
+            data=None,
+        )
+        if not copies:
+            return visit
+
+        def copy(key: Array) -> tuple[Array, Array, Array]:
+            drawn = jax.lax.stop_gradient(self.visit(visit.point, key=key).point)
+            found = self.visit(drawn)
+            return found.averaged_log_density, found.mean, found.variance
+
+        logs, means, variances = jax.vmap(copy)(jax.random.split(keys[1], copies))
+        # The draws are held fixed, so an input that shapes them has its derivative through their density.
+        scores = (logs - jax.lax.stop_gradient(logs))[:, None] / (copies - 1)
+
+        def average(values: Array) -> Array:
+            mean = values.mean(axis=0)
+            return mean + jnp.sum(jnp.where(jnp.isfinite(logs)[:, None], scores, 0) * (values - mean), axis=0)
+
+        # About a fixed centre both moments are plain averages, as the scores require.
+        centre = jax.lax.stop_gradient(means[0])
+        moved = average(means - centre)
+        return visit._replace(mean=centre + moved, variance=average(variances + (means - centre) ** 2) - moved**2)
 
     def _counted(self, site: Any, log_prob: Array) -> Array:
         """The first n observations count. A fractional one counts in part, so that n has a derivative."""

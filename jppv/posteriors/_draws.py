@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from jppv_kernels.diagnostics import pareto_k
+from jppv_kernels.diagnostics import greatest, pareto_k
 from jppv_kernels.pointwise import map_points
 from jppv_kernels.ratios import average
 
@@ -84,7 +84,7 @@ class DrawsModel(KeywordModel):
         weights, shared = jnp.asarray(self.weights, dtype), {"divergences": self.divergences}
         if self.log_prior is not None:
             ratios = jax.nn.softmax(self._log_weights().astype(dtype))
-            weights, shared["pareto_k"] = weights * ratios, pareto_k(stop_gradient(ratios))
+            weights, shared["pareto_k"] = weights * ratios, pareto_k(greatest(stop_gradient(ratios)))
         weights, columns = block_weights(weights), [jnp.asarray(x, dtype) for x in self.columns]
         sizes = [len(x) if own is None else 1 for x, own in zip(columns, self.own)]
         classes = lattice(self.variables, self.graph(), lambda s: sum(n for i, n in enumerate(sizes) if s >> i & 1))

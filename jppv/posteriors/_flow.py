@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import jax
 
 from .. import _priors
-from .._precision import in_transform
+from .._jit import quick_jit
+from .._precision import in_transform, unshared
 
 State = TypeVar("State")
 
@@ -25,11 +26,11 @@ def compiled(fn: Any = None, *, static: tuple[str, ...] = ()) -> Any:
     """`jax.jit`, under the promotion rules that NumPyro needs, and with full precision in the user's own products."""
     if fn is None:
         return partial(compiled, static=static)
-    jitted = jax.jit(fn, static_argnames=static)
+    jitted = quick_jit(fn, static_argnames=static)
 
     @wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
         with _priors.lenient(), jax.default_matmul_precision("highest"):
-            return jitted(*args, **kwargs)
+            return jitted(*unshared(args), **kwargs)
 
     return call

@@ -22,11 +22,11 @@ from .._jacobian import along, jacobian
 from .._keywords import KeywordModel
 from .._model import ONE_POINT, Condition, Context, Model, Request
 from .._names import unknown
-from .._precision import eager_dtype, is_traced, unshared
+from .._precision import eager_dtype, is_float, is_traced, unshared
 from . import _anchors, _quadrature, _sampling, _supplied
 from ._density import Target
 from ._flow import compiled
-from ._outline import Outline, outline, placeholder, trace
+from ._outline import Outline, Role, outline, placeholder, trace
 from ._points import Points
 from ._sampling import Plan, Status, Verdict
 from ._solution import Solution, Solved, as_decomposition
@@ -109,7 +109,7 @@ class NumPyroModel(KeywordModel):
 
     def _plan(self, evidence: bool, wrt: tuple[str, ...] = ()) -> Plan:
         for site in self.outline.latent if evidence else ():
-            if not site.proper or (site.kind == "discrete" and not site.future):
+            if not site.proper or (site.kind == "discrete" and site.role == Role.INFERRED):
                 why = "is discrete" if site.proper else "has an improper prior"
                 raise ValueError(f"The site {site.name!r} {why}, so its model supplies no evidence. Give `weights`.")
         return Plan(self.method != "regression", evidence, wrt)
@@ -131,7 +131,8 @@ class NumPyroModel(KeywordModel):
         for index in {0, points.count - 1}:
             self._check_at(points, index)
         model = self.replace(points.at(0))
-        target = jax.tree.map(lambda x: jnp.asarray(x, dtype if x.dtype.kind == "f" else None), unshared(model._target()))
+        model = jax.tree.map(lambda x: jnp.asarray(x, dtype if is_float(x) else None), unshared(model))
+        target = model._target()
         plan, key = model._plan(evidence, wrt), jax.random.key(0) if key is None else key
         fail = partial(self._fail_at, points)
         method = _quadrature.METHOD
@@ -160,9 +161,15 @@ class NumPyroModel(KeywordModel):
     def _integrate(self, target: Target, plan: Plan, points: Points, fail: Callable[[int, str], NoReturn]) -> bool:
         """Fill in every point by quadrature, unless it falls short at some."""
         size, found = min(_CHUNK, points.count), []
+        # Four coordinates make a finer grid too costly for digits that nobody asked for.
+        cheap = target.outline.dimension() < 4 and jnp.result_type(float) == np.float64
+        enough = min(self.tolerance / 10, 1e-5 if cheap else 1)
         for start in range(0, points.count, size):
             changes = points.at(np.minimum(np.arange(start, start + size), points.count - 1))
-            found.append(jax.tree.map(np.asarray, _integrated(target, changes if size > 1 else {}, plan)))
+            attempt = partial(_integrated, target, changes if size > 1 else {}, plan)
+            found.append(jax.tree.map(np.asarray, attempt(False)))
+            if not found[-1].measures["error"].max() <= enough and np.isfinite(found[-1].values.summaries).all():
+                found[-1] = jax.tree.map(np.asarray, attempt(True))
             if not (good := np.all(found[-1].measures["error"] <= self.tolerance / 10, axis=-1)).all():
                 if self.method == "auto":
                     return False
@@ -204,15 +211,15 @@ def _require_observable(name: str, site: Any) -> None:
 compiled_quadrature = compiled(_quadrature.solve, static=("evidence",))
 
 
-@compiled(static=("plan",))
-def _integrated(target: Target, changes: dict[str, Array], plan: Plan) -> Solution:
+@compiled(static=("plan", "fine"))
+def _integrated(target: Target, changes: dict[str, Array], plan: Plan, fine: bool) -> Solution:
     """By quadrature, with derivatives, at several points or at the target's own."""
 
     def point(target: Target, *values: Array) -> Solution:
         target = target.replace(dict(zip(changes, values)))
 
         def solved(changes: dict[str, Array]) -> tuple[Any, Solution]:
-            solution = _quadrature.solve(target.replace(changes), plan.evidence)
+            solution = _quadrature.solve(target.replace(changes), plan.evidence, fine)
             return solution.values, solution
 
         _, solution, slopes = jacobian(solved, target.at(plan.wrt)) if plan.wrt else (*solved({}), {})

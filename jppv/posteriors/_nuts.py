@@ -13,6 +13,7 @@ from jppv_kernels.estimate import BLOCKS
 from ._density import Point, Target, recentred
 from ._flow import compiled, repeat
 from ._gibbs import gibbs
+from ._outline import Role
 
 CHAINS = BLOCKS
 LENGTH = 256  # the draws of each chain in one round
@@ -41,19 +42,19 @@ class Run(NamedTuple):
     diverged: Array
 
 
-def candidates(target: Target, key: Array, count: int, *, future: bool) -> tuple[Point, Array, Any]:
+def candidates(target: Target, key: Array, count: int, role: Role) -> tuple[Point, Array, Any]:
     """Starting points with the centring 0, which spreads them as the prior is. Returns their visits too.
 
     A vague prior reaches where the density is not finite, so each start is the first of ever nearer ones that works.
     """
     outline, tries = target.outline, 6
-    keys, size = jax.random.split(key), outline.dimension(future=future)
+    keys, size = jax.random.split(key), outline.dimension(role)
     radii = 2 * 0.15 ** (jnp.arange(count)[:, None] % 2 + jnp.arange(tries))
     positions = radii[..., None] * jax.random.uniform(keys[0], (count, tries, size), minval=-1)
 
     def attempt(position: Array, key: Array) -> tuple[Point, Any]:
-        drawn = target.visit(Point(position, {}), jnp.zeros(size), key).point.discrete
-        point = Point(position, {name: x for name, x in drawn.items() if future or not outline.by_name[name].future})
+        drawn = target.visit(Point(position, {}), jnp.zeros(size), key).point
+        point = Point(position, drawn.cut(outline, role).discrete)
         return point, target.visit(point, jnp.zeros(size))._replace(log_probs={}, data=None, limits=None)
 
     points, visits = target.each(attempt, positions, jax.random.split(keys[1], (count, tries)), axes=2)
@@ -67,7 +68,7 @@ def candidates(target: Target, key: Array, count: int, *, future: bool) -> tuple
 @compiled
 def _start(target: Target, key: Array) -> Chains:
     keys = jax.random.split(key)
-    points, centring, _ = candidates(target, keys[0], CHAINS, future=False)
+    points, centring, _ = candidates(target, keys[0], CHAINS, Role.INFERRED)
     return Chains(points, centring, centring, metric.identity(len(centring), centring.dtype), jnp.full(CHAINS, -3, centring.dtype), keys[1])
 
 

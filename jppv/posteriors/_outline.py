@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cached_property, lru_cache
 from math import prod
 from typing import Any
@@ -23,6 +24,14 @@ from ._lattice import Lattice, lattice
 from ._variables import Groups
 
 
+class Role(IntEnum):
+    """How much of a sampler's attention a latent site needs. A position lists the sites in this order."""
+
+    INFERRED = 0  # some observation depends on it
+    FUTURE = 1  # it can be drawn afterwards, and some variable depends on it
+    AVERAGED = 2  # only Y depends on it, so Y's moments can be averaged over it
+
+
 @dataclass(frozen=True)
 class Site:
     """A `sample` or `deterministic` statement."""
@@ -38,7 +47,7 @@ class Site:
     values: int | None = None  # of a discrete site: how many whole numbers from 0 cover its support, if few do
     parents: tuple[str, ...] = ()
     anchored: bool = True  # whether its support is the same whatever the other sites are
-    future: bool = False  # whether it can be drawn afterwards, since no observation depends on it
+    role: Role = Role.INFERRED
 
     @property
     def size(self) -> int:
@@ -54,7 +63,7 @@ class Outline:
     predict: str
     groups: Groups
     sites: tuple[Site, ...]
-    latent: tuple[Site, ...]  # those that bear on the data, on Y or on a variable, with the future ones last
+    latent: tuple[Site, ...]  # those that bear on the data, on Y or on a variable, by role
     by_moments: bool  # whether Y's moments come from its distribution, and it is no latent site itself
     graph: Graph
     observations: int | None  # the length of the data, if they have one
@@ -72,13 +81,19 @@ class Outline:
         """Their names."""
         return tuple(name for name, _ in self.groups)
 
-    def continuous(self, *, future: bool = True) -> tuple[Site, ...]:
-        """The latent sites that make up a position, in order."""
-        return tuple(site for site in self.latent if site.kind == "continuous" and (future or not site.future))
+    def continuous(self, role: Role = Role.AVERAGED) -> tuple[Site, ...]:
+        """The latent sites that make up a position, as far as those of this role."""
+        return tuple(site for site in self.latent if site.kind == "continuous" and site.role <= role)
 
-    def dimension(self, *, future: bool = True) -> int:
-        """The length of a position."""
-        return sum(site.size for site in self.continuous(future=future))
+    def dimension(self, role: Role = Role.AVERAGED) -> int:
+        """The length of such a position."""
+        return sum(site.size for site in self.continuous(role))
+
+    @property
+    def copies(self) -> int:
+        """How many draws of the averaged sites go into Y's moments; 0 if there are none."""
+        sizes = [prod(site.shape) for site in self.latent if site.role == Role.AVERAGED]
+        return min(max(2**12 // max(*sizes, prod(self.by_name[self.predict].shape)), 4), 32) if sizes else 0
 
     def held(self, subset: int) -> list[Site]:
         """The sites of a subset of the variables."""
@@ -100,7 +115,7 @@ class Outline:
     @property
     def lanes(self) -> int:
         """How many evaluations to make at a time, as a power of two."""
-        widest = max(prod(site.shape) for site in self.sites)
+        widest = max(prod(site.shape) * (1 + self.copies * (site.role == Role.AVERAGED)) for site in self.sites)
         return 1 << (2**17 // min(max(widest, 16), 2**17)).bit_length() - 1
 
 
@@ -225,15 +240,17 @@ def _outline(fn: Callable[..., Any], predict: str, groups: Groups, structure: An
     def ancestors(names: Any) -> set[str]:
         return set[str]().union(*(nx.ancestors(dag, name) for name in names))
 
-    informed, needed = ancestors(observed), {*ancestors([predict, *named]), *named}
+    informed, held = ancestors(observed), {*ancestors(named), *named}
+    needed = held | ancestors([predict])
     by_moments = sites[predict].kind != "deterministic" and predict not in informed | needed
     needed |= set() if by_moments else {predict}
     undrawable = {name for name in needed if not sites[name].proper or sites[name].stepwise}
     informed |= undrawable | ancestors(undrawable)
     for name, site in sites.items():
         moves = bool(depends.get(("support", name)))
-        sites[name] = replace(site, parents=tuple(sorted(dag.pred[name])), anchored=not moves, future=name not in informed)
-    latent = sorted((s for name, s in sites.items() if name in values and name in informed | needed), key=lambda s: s.future)
+        role = Role.INFERRED if name in informed else Role.FUTURE if name in held else Role.AVERAGED
+        sites[name] = replace(site, parents=tuple(sorted(dag.pred[name])), anchored=not moves, role=role)
+    latent = sorted((s for name, s in sites.items() if name in values and name in informed | needed), key=lambda s: s.role)
 
     mean = tuple(map(Node, sorted(depends.get(Y, ())) if by_moments else [predict]))
     nodes = tuple((name, tuple(map(Node, own))) for name, own in groups)

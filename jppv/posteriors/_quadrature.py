@@ -13,7 +13,7 @@ from jppv_kernels.ratios import average
 
 from ._density import Point, Target
 from ._nuts import candidates
-from ._outline import Outline
+from ._outline import Outline, Role
 from ._solution import Solution, Values
 
 METHOD = "adaptive quadrature"
@@ -33,7 +33,7 @@ def obstacle(outline: Outline) -> str | None:
     return None
 
 
-def solve(target: Target, evidence: bool) -> Solution:
+def solve(target: Target, evidence: bool, fine: bool = False) -> Solution:
     """Traceable, and differentiable to any order with the grids held fixed."""
     outline, fixed = target.outline, stop_gradient(target)
     sites = outline.continuous()
@@ -44,9 +44,9 @@ def solve(target: Target, evidence: bool) -> Solution:
         visit = target.visit(Point(position, {}))
         return visit.log_density, visit.mean, visit.variance
 
-    starts = candidates(fixed, jax.random.key(0), _STARTS, future=True)[2].point.position
+    starts = candidates(fixed, jax.random.key(0), _STARTS, Role.AVERAGED)[2].point.position
     modes = find_modes(lambda position: fixed.log_density(Point(position, {})), starts)
-    found = integrate(at, modes, subsets, outline.lanes)
+    found = integrate(at, modes, subsets, outline.lanes, fine)
     summaries = found.rows[..., None]
     explained = stop_gradient(jax.vmap(outline.lattice.explained)(summaries))
     # Terms that are nothing beside Var m need not be known to more digits than it has.

@@ -18,7 +18,7 @@ from ._density import Point, Target, Visit, recentred
 from ._flow import compiled
 from ._gibbs import gibbs
 from ._nuts import gradients
-from ._outline import Outline
+from ._outline import Outline, Role
 
 _SETTLE, _KEPT, _LAG = 4, 8, 4  # transitions
 
@@ -43,10 +43,11 @@ def _masks(outline: Outline, subset: int) -> tuple[np.ndarray, dict[str, bool], 
     reached = set(held)
     for site in reversed(outline.sites):
         reached |= set(site.parents) if site.name in reached else set()
-    live = {site.name: site.name in reached for site in outline.latent if site.future}
-    still = {site.name: site.name in held or not live.get(site.name, True) for site in outline.latent}
-    free = [not still[site.name] for site in outline.continuous() for _ in range(site.size)]
-    return np.array(free, bool), {site.name: still[site.name] for site in outline.latent if site.kind == "discrete"}, live
+    sites = [site for site in outline.latent if site.role <= Role.FUTURE]
+    live = {site.name: site.name in reached for site in sites if site.role == Role.FUTURE}
+    still = {site.name: site.name in held or not live.get(site.name, True) for site in sites}
+    free = [not still[site.name] for site in outline.continuous(Role.FUTURE) for _ in range(site.size)]
+    return np.array(free, bool), {site.name: still[site.name] for site in sites if site.kind == "discrete"}, live
 
 
 def _chain(target: Target, task: Any, centring: Array, root: Array, point: Point, key: Array) -> tuple[Array, Array]:
@@ -75,7 +76,7 @@ def _chain(target: Target, task: Any, centring: Array, root: Array, point: Point
         accepted = jnp.log(jax.random.uniform(keys[3])) < gain
         point = moved(jnp.where(accepted, z, 0))
         step *= jnp.where(turn[0] < _SETTLE, jnp.where(abs(gain) < 1, 1, jnp.where(abs(gain) < 10, 0.6, 0.25)), 1)
-        return (point, step), (target.visit(point, centring, keys[4], live).mean, accepted)
+        return (point, step), (target.predict(point, keys[4], centring, live).mean, accepted)
 
     step = 1.3 * jnp.maximum(free.sum(), 1.0) ** -0.2
     turns = (jnp.arange(_SETTLE + _KEPT), jax.random.split(key, _SETTLE + _KEPT))
@@ -88,7 +89,7 @@ def resample(target: Target, draws: Visit, centring: Array, leaps: Array, key: A
     """From `count` draws of each block, for each subset, with `leaps` leapfrog steps in each transition."""
     blocks, length = draws.mean.shape[:2]
     begun, sample = (jax.tree.map(lambda x: x[:, starts(length, n)], draws) for n in (count, 16))  # noqa: B023
-    centring = jnp.pad(centring, (0, target.outline.dimension() - len(centring)))
+    centring = jnp.pad(centring, (0, target.outline.dimension(Role.FUTURE) - len(centring)))
 
     def subset(task: Any) -> Inner:
         (free, _, live), _, key = task

@@ -6,6 +6,7 @@ made anew under the weights, since m_S moves too: weighting the outer draws alon
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
@@ -22,16 +23,17 @@ from ._summary import summarise
 
 
 class Draws(NamedTuple):
-    """Weighted draws in blocks, with every future site, and the log density that they were drawn from."""
+    """Weighted draws in blocks, with their future sites, and the log density that they were drawn from."""
 
     points: Point
     log_density: Array
     weights: Array
+    key: Array  # for the averaged sites
 
 
-def visits(target: Target, points: Point) -> Visit:
-    """At centred points in blocks."""
-    return target.each(lambda point: target.visit(point)._replace(log_probs={}, data=None), points, axes=2)
+def visits(target: Target, draws: Draws) -> Visit:
+    """At each draw."""
+    return target.each(target.predict, draws.points, jax.random.split(draws.key, draws.points.position.shape[:2]), axes=2)
 
 
 def weigh(draws: Draws, visit: Visit) -> tuple[Array, Array]:
@@ -64,7 +66,7 @@ def at_target(target: Target, draws: Draws, wrt: tuple[str, ...], rich: bool) ->
     """`reweighted`, to trace."""
 
     def values(changes: dict[str, Array]) -> tuple[Values, Array]:
-        visit = visits(target.replace(changes), draws.points)
+        visit = visits(target.replace(changes), draws)
         weights, log_ratio = weigh(draws, visit)
         summaries, fit = by_prediction(target.outline.lattice.subsets, visit, weights, rich)
         return Values(summaries, log_ratio), fit.doubt

@@ -22,7 +22,7 @@ from . import _nuts
 from ._density import Point, Target, Visit
 from ._flow import compiled, repeat
 from ._lattice import SPREAD, SUBSETS
-from ._outline import Outline
+from ._outline import Outline, Role
 from ._resampling import Inner, resample, starts
 from ._reweighting import Draws, by_prediction, reweighted, visits
 from ._solution import Solution, Values
@@ -98,9 +98,11 @@ class Verdict(NamedTuple):
 @compiled
 def complete(target: Target, points: Point, centring: Array, key: Array) -> Visit:
     """Draws in blocks, centred and with their future sites."""
-    shape = points.position.shape[:2]
-    found = target.each(lambda point, key: target.visit(point, centring, key).point, points, jax.random.split(key, shape), axes=2)
-    return visits(target, found)
+    def drawn(point: Point, key: Array) -> Point:
+        return target.visit(point, centring, key).point.cut(target.outline, Role.FUTURE)
+
+    keys = jax.random.split(jax.random.fold_in(key, 2**31 - 1), points.position.shape[:2])
+    return visits(target, Draws(target.each(drawn, points, keys, axes=2), None, None, key))  # type: ignore[arg-type]
 
 
 @compiled
@@ -168,7 +170,7 @@ def memory(found: Round) -> Array:
     return jnp.where(found.apart > 0, jnp.maximum(1 - average(found.near, found.apart), 0), 0)
 
 
-def conclude(outline: Outline, plan: Plan, found: Round, count: Any) -> tuple[Values, Array, dict[str, Array]]:
+def conclude(outline: Outline, plan: Plan, found: Round) -> tuple[Values, Array, dict[str, Array]]:
     """The summaries with every allowance; the greatest allowance for lack of fit; and what was measured."""
     lattice, rows = outline.lattice, np.array(plan.held(outline), int)
     few = np.array([sum(site.size for site in outline.held(lattice.subsets[i])) <= 2 for i in rows], bool)
@@ -183,18 +185,17 @@ def conclude(outline: Outline, plan: Plan, found: Round, count: Any) -> tuple[Va
         doubt = found.doubt.at[rows].set(jnp.where(believed, abs(found.stuck) + excess * memory(found), found.doubt[rows]))
         misfit = (found.misfit + found.doubt).at[rows].max(jnp.where(believed, excess, 0))
         summary = lattice.doubted(summary.at[SUBSETS.start + rows].set(chosen), doubt)
-        seen = found.tails._replace(greatest=found.tails.greatest * count ** (jnp.minimum(found.tails.k, 1) - 1))
         measures = {"lack_of_fit": average(misfit.max(initial=0), spread)}
         measures |= {"inner_autocorrelation": memory(found).max()} if len(rows) else {}
-        return seen.allowed(summary), average(doubt.max(initial=0), lattice.explained(summary)), measures
+        return found.tails.allowed(summary), average(doubt.max(initial=0), lattice.explained(summary)), measures
 
     summaries, doubt, measures = jax.vmap(one)(found.values.summaries, found._replace(values=None, slopes={}))
     return found.values._replace(summaries=summaries), doubt.max(), measures
 
 
 def round_limit(tolerance: Any) -> Array:
-    """The most rounds that a run may take: enough for a kurtosis of 50 or so."""
-    return jnp.maximum(200 / tolerance**2 / ROUND, 128)
+    """The most rounds that a run may take: enough for a kurtosis of a few hundred."""
+    return jnp.maximum(1000 / tolerance**2 / ROUND, 256)
 
 
 @compiled(static=("outline", "plan"))
@@ -202,7 +203,7 @@ def judge(outline: Outline, plan: Plan, progress: Progress, tolerance: Array) ->
     """Whether to go on."""
     count, draws = progress.count, progress.count * ROUND
     found = jax.tree.map(lambda x: x / count, progress.totals)
-    values, doubt, measures = conclude(outline, plan, found, count)
+    values, doubt, measures = conclude(outline, plan, found)
     means, squares = progress.moments / count
     agreement = r_hat(means, jnp.maximum(squares - means**2, 0)).max()
     shared = {
@@ -220,9 +221,9 @@ def judge(outline: Outline, plan: Plan, progress: Progress, tolerance: Array) ->
         Status.DIVERGING: progress.divergences > DIVERGENT * draws,
         Status.DONE: (error <= tolerance) & (agreement <= 1.02) & (tail <= INFINITE_TAIL),
         Status.UNMIXED: (agreement**2 - 1) * count > (R_HAT**2 - 1) * 16 * jnp.where(count < 8, jnp.inf, 1),
-        Status.INFINITE: (count >= 4) & (tail > INFINITE_TAIL),
+        Status.INFINITE: (count >= 24) & (tail > INFINITE_TAIL),
         Status.MISFIT: (count >= 8) & (doubt > tolerance) & (doubt > error / 2),
-        Status.SLOW: (count >= limit) | ((count >= 16) & (count * (error / tolerance) ** 2 > 4 * limit)),
+        Status.SLOW: (count >= limit) | ((count >= 32) & (count * (error / tolerance) ** 2 > 4 * limit)),
     }
     status = jnp.select(list(cases.values()), list(map(int, cases)), int(Status.RUNNING))
     return Verdict(Solution(values, found.slopes, measures, None), status, error, tail)
@@ -237,15 +238,17 @@ def _record(progress: Progress, found: Round, visit: Visit, run: _nuts.Run) -> P
     new = (jnp.ones(()), found, moments, run.diverged.sum(dtype=float))
     old = (progress.count, progress.totals, progress.moments, progress.divergences)
     count, totals, moments, divergences = new if first else jax.tree.map(jnp.add, old, new)
+    totals = totals if first else totals._replace(tails=progress.totals.tails.joined(found.tails))
     return progress._replace(count=count, totals=totals, origin=origin, moments=moments, divergences=divergences)
 
 
 def draw(target: Target, chains: _nuts.Chains) -> tuple[_nuts.Chains, _nuts.Run, Visit, Draws]:
     """A round's draws."""
     chains, run = _nuts.sample(target, chains)
-    visit = complete(target, run.points, chains.centring, _keys(chains.key)[2])
+    key = _keys(chains.key)[2]
+    visit = complete(target, run.points, chains.centring, key)
     weights = np.full(visit.log_density.shape, 1 / ROUND, visit.log_density.dtype)
-    return chains, run, visit, Draws(visit.point, visit.log_density, jnp.asarray(weights))
+    return chains, run, visit, Draws(visit.point, visit.log_density, jnp.asarray(weights), key)
 
 
 def step(target: Target, plan: Plan, progress: Progress) -> Progress:

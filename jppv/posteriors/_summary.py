@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from jppv_kernels.diagnostics import autocorrelation_times, pareto_k, split_r_hat
+from jppv_kernels.diagnostics import autocorrelation_times, greatest, pareto_k, split_r_hat
 from jppv_kernels.estimate import BLOCKS, DEVIATIONS, allow, mean_and_variance, weighted_mean
 from jppv_kernels.regression import Fit, regress
 
@@ -50,13 +50,22 @@ def summarise(
 class Tails(NamedTuple):
     """For the squares of m, and for Y's variance."""
 
-    k: Array
-    greatest: Array  # what the most extreme draw adds to the mean
+    top: Array  # what each of the most extreme draws adds to their means
+
+    @property
+    def k(self) -> Array:
+        """Their Pareto shapes."""
+        return jnp.vectorize(pareto_k, signature="(n)->()")(self.top)
+
+    def joined(self, other: "Tails") -> "Tails":
+        """Of two sets of draws together. It keeps its length, so it looks ever further out."""
+        merge = jnp.vectorize(lambda both: greatest(both, len(both) // 2), signature="(n)->(m)")
+        return Tails(merge(jnp.concatenate([self.top, other.top], axis=-1)))
 
     def allowed(self, summary: Array) -> Array:
         """Beyond k = 1/2 the draws that matter most are those not yet seen, which no spread between blocks shows."""
         k = jnp.clip(self.k, 0.5, INFINITE_TAIL)
-        unseen = self.greatest * (k - 0.5) / (1 - k) * 2
+        unseen = self.top[:, 0] * (k - 0.5) / (1 - k) * 2
         scaled = allow(summary, summary[:, 0].at[:SPREAD].set(0) * unseen[0] / jnp.maximum(summary[SPREAD, 0], 1e-30))
         return scaled.at[NOISE].set(allow(summary[NOISE], unseen[1], True))
 
@@ -65,7 +74,7 @@ def tails(mean: Array, variance: Array, weights: Array) -> Tails:
     """From arrays in blocks."""
     mean, variance, weights = (stop_gradient(x.ravel()) for x in (mean, variance, weights))
     parts = jnp.stack([(mean - jnp.sum(weights * mean)) ** 2, variance]) * weights[None]
-    return Tails(jax.vmap(pareto_k)(parts), parts.max(axis=1))
+    return Tails(jax.vmap(greatest)(parts))
 
 
 class Mixing(NamedTuple):

@@ -9,14 +9,14 @@ from jax import Array
 from jax.lax import stop_gradient
 from numpyro.distributions import biject_to
 
-from jppv_kernels.diagnostics import pareto_k
+from jppv_kernels.diagnostics import greatest, pareto_k
 from jppv_kernels.ratios import average
 
 from .._precision import call_unshared
 from . import _nuts, _sampling
 from ._density import Point, Target, Visit, join
 from ._flow import compiled, repeat
-from ._outline import Outline, placeholder, trace
+from ._outline import Outline, Role, placeholder, trace
 from ._reweighting import Draws, visits, weigh
 from ._sampling import Plan, Round, Status, Verdict
 from ._solution import Solution
@@ -37,7 +37,7 @@ class Supplied(NamedTuple):
 
 def read(outline: Outline, mcmc: Any, inputs: dict[str, Any]) -> Supplied:
     """From anything that `from_draws` takes."""
-    sites = [site for site in outline.latent if not site.future]
+    sites = [site for site in outline.latent if site.role == Role.INFERRED]
     if not sites:
         raise ValueError("This model has no data for `mcmc` to have been fitted to. Pass them in `inputs`.")
     source = Source(mcmc, sites[0].name)
@@ -53,7 +53,7 @@ def _as_point(target: Target, values: dict[str, Array]) -> Point:
         return values[site["name"]] if site["name"] in values else placeholder(site)
 
     found, sites = trace(target.outline.fn, target.inputs, value_of, jax.random.key(0)), target.outline.by_name
-    position = [biject_to(found[s.name]["fn"].support).inv(values[s.name]) for s in target.outline.continuous(future=False)]
+    position = [biject_to(found[s.name]["fn"].support).inv(values[s.name]) for s in target.outline.continuous(Role.INFERRED)]
     return Point(join(position), {name: x.astype(int) for name, x in values.items() if sites[name].kind == "discrete"})
 
 
@@ -67,9 +67,10 @@ def _prepare(target: Target, supplied: Supplied, key: Array) -> tuple[_nuts.Chai
     chains, points, slopes = _nuts.adopt(fitted, points, key)
     points = jax.tree.map(lambda x: x[in_blocks(jnp.arange(count))], points)
     drawn = _sampling.complete(fitted, points, chains.centring, key)
-    visit, draws = visits(target, drawn.point), Draws(drawn.point, drawn.log_density, block_weights(jnp.ones(count)))
+    draws = Draws(drawn.point, drawn.log_density, block_weights(jnp.ones(count)), key)
+    visit = visits(target, draws)
     drift = average(abs(slopes.mean(axis=0)), slopes.std(axis=0)).max(initial=0)
-    return chains, points, visit, Draws(visit.point, visit.log_density, weigh(draws, visit)[0]), drift
+    return chains, points, visit, Draws(visit.point, visit.log_density, weigh(draws, visit)[0], key), drift
 
 
 @compiled(static=("outline", "plan"))
@@ -77,14 +78,14 @@ def _judge(outline: Outline, plan: Plan, supplied: Supplied, found: Round, visit
     chains, length = next(iter(supplied.values.values())).shape[:2]
     watched = jnp.concatenate([visit.mean, *visit.variables], axis=-1).reshape(weights.size, -1)[: chains * length]
     mixed = mixing(watched.T.reshape(-1, chains, length)).worst()
-    values, _, measures = _sampling.conclude(outline, plan, found, 1.0)
+    values, _, measures = _sampling.conclude(outline, plan, found)
     values = jax.tree.map(mixed.widened, values)
     shared = {
         "draws": chains * length,
         "r_hat": mixed.r_hat,
         "ess": mixed.ess / (chains * length * jnp.sum(weights**2)),
         "divergences": supplied.divergences,
-        "pareto_k": pareto_k(weights.ravel()),
+        "pareto_k": pareto_k(greatest(weights.ravel())),
     }
     measures |= {name: jnp.broadcast_to(x, measures["lack_of_fit"].shape).astype(float) for name, x in shared.items()}
     cases = {

@@ -44,22 +44,26 @@ def autocorrelation_times(draws: Float[Array, "chains n"], block: int) -> tuple[
     return jnp.maximum(2 * kept.sum() - 1, 0.25), jnp.maximum(2 * seen.sum() - 1, 0.25)
 
 
-def pareto_k(values: Float[Array, "n"]) -> Array:
-    """The shape k of the upper tail of non-negative values. Their moments exist below the order 1 / k.
+def greatest(values: Float[Array, "n"], count: int | None = None) -> Array:
+    """The greatest of some non-negative values, in falling order: by default, the tail that Vehtari et al. (2024) advise."""
+    count = count or max(min(len(values) // 5, int(3 * len(values) ** 0.5)), 5) + 1
+    # XLA has a fast selection for float32 only, and a tail's shape needs no more digits.
+    return jax.lax.top_k(average(values, values.max()).astype(jnp.float32), count)[0].astype(values.dtype) * values.max()
 
-    A generalised Pareto distribution is fitted as by Zhang and Stephens (2009), to a tail of the length that Vehtari
-    et al. (2024) advise. A bounded series with many ties defeats that fit, so the result is capped by Hill's estimate
-    from the few greatest values.
+
+def pareto_k(top: Float[Array, "tail"]) -> Array:
+    """The shape k of an upper tail, given as by `greatest`. Moments exist below the order 1 / k.
+
+    A generalised Pareto distribution is fitted as by Zhang and Stephens (2009). A bounded series with many ties defeats
+    that fit, so the result is capped by Hill's estimate from the few greatest values.
     """
-    size = max(min(len(values) // 5, int(3 * len(values) ** 0.5)), 5)
-    # XLA has a fast selection for float32 only, and the shape needs no more digits.
-    top = jax.lax.top_k(average(values, values.max()).astype(jnp.float32), size + 1)[0].astype(values.dtype)
-    excess, grid = top[:-1] - top[-1], jnp.arange(0.5, 40, dtype=values.dtype)
+    size, top = len(top) - 1, average(top, top[0])
+    excess, grid = top[:-1] - top[-1], jnp.arange(0.5, 40, dtype=top.dtype)
     quartile = jnp.maximum(excess[3 * size // 4], 1e-12)
     rates = 1 / jnp.maximum(excess[0], 1e-12) + (1 - jnp.sqrt(len(grid) / grid)) / (3 * quartile)
     shapes = jnp.log1p(-rates[:, None] * excess[None]).mean(axis=1)
     rate = jnp.sum(rates * jax.nn.softmax(size * (jnp.log(-rates / shapes) - shapes - 1)))
-    few = min(size, 20)
+    few = min(size // 2, 20)
     hill = jnp.log(top[:few] / top[few]).mean()
     k = jnp.fmin(jnp.log1p(-rate * excess).mean(), 2 * hill)
-    return jnp.where((top[few] > 0) & (top[0] > top[2] * 1.001), k, 0)
+    return jnp.where((top[few] > top[-1] * 1.001) & (top[0] > top[few] * 1.001), k, 0)

@@ -22,6 +22,7 @@ from .whiten import matmul
 
 # By dimension: the nodes on an axis, and in standard deviations their reach and where their spacing starts to grow.
 _RULES = {1: (1024, 400, 2), 2: (112, 50, 2), 3: (44, 20, 2.5), 4: (20, 11, 2.5)}
+_FINE_RULES = {1: (16384, 4000, 2), 2: (720, 400, 2), 3: (104, 60, 2.5), 4: (32, 20, 2.5)}
 MAX_DIMENSION = max(_RULES)
 
 # The log density, and Y's mean and variance for each prediction.
@@ -37,9 +38,8 @@ class Integrals(NamedTuple):
     mass_error: Array
 
 
-def _axis(dimension: int) -> tuple[np.ndarray, np.ndarray]:
+def _axis(count: int, reach: float, knee: float) -> tuple[np.ndarray, np.ndarray]:
     """The nodes and weights of the two rules."""
-    count, reach, knee = _RULES[dimension]
     step = 2 * np.arcsinh(reach / knee) / count
     t = (np.arange(count) - (count - 1) / 2 + np.array([[-0.25], [0.25]])) * step
     return knee * np.sinh(t), knee * np.cosh(t) * step
@@ -68,12 +68,13 @@ def _guarded(at: Integrand, peak: Array, refuge: Array) -> Integrand:
     return lambda x: value(x, constants)  # type: ignore[return-value]
 
 
-def integrate(at: Integrand, modes: Modes, subsets: Sequence[Sequence[int]], lanes: int) -> Integrals:
+def integrate(at: Integrand, modes: Modes, subsets: Sequence[Sequence[int]], lanes: int, fine: bool) -> Integrals:
     """`subsets` lists each one's coordinates. About `lanes` nodes are taken at a time."""
     modes = stop_gradient(modes)
     (size,), dtype = modes.places.shape[1:], modes.places.dtype
-    nodes, steps = (jnp.asarray(x, dtype) for x in _axis(size))
-    count, top = nodes.shape[1], modes.places[jnp.argmax(modes.shares)]
+    count, reach, knee = (_FINE_RULES if fine else _RULES)[size]
+    nodes, steps = (jnp.asarray(x, dtype) for x in _axis(count, reach, knee))
+    top = modes.places[jnp.argmax(modes.shares)]
     base, weighted = stop_gradient(at(top)[1]), _guarded(at, modes.peak, top)
     rim = (np.arange(count) == 0) | (np.arange(count) == count - 1)
     outer = np.indices((count,) * (size - 1)).reshape(size - 1, count ** (size - 1)).T
@@ -121,7 +122,7 @@ def integrate(at: Integrand, modes: Modes, subsets: Sequence[Sequence[int]], lan
     # An error in the mean, or in Y's own variance, counts at its own scale.
     sizes = jnp.stack([jnp.sqrt(shared[:, 1]), shared[:, 1], shared[:, 2]], axis=1)
     relative = jnp.maximum(average(gaps, sizes).max(1), average(rim_variance.max(0), shared[:, 1] + shared[:, 2]))
-    relative = jnp.maximum(relative, rim_mass.max() * _RULES[size][1] ** 2)
+    relative = jnp.maximum(relative, rim_mass.max() * reach**2)
     error = jnp.maximum(relative * shared[:, 1], abs(each[:, 0] - each[:, 1]).max(0) / 2)
     mass_error = jnp.maximum(abs(log_mass - log_mass.mean()).max(), rim_mass.max())
     mass_error = jnp.where(_resolves(modes, *frame, nodes[0]), jnp.maximum(mass_error, relative.max() / 10), jnp.inf)
