@@ -1,6 +1,8 @@
 """Map a function of one point over a product of axes, doing each operation only along the axes that it needs."""
 
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -17,7 +19,7 @@ Shape = tuple[int, ...]
 _TILE = {"cpu": 2**14}
 _LARGE_TILE = 2**25
 _MAPPED = -1  # marks what depends on a mapped array, even one with no axis
-_LANES = 32  # fewer points than this leave a CPU's vector units idle
+LANES = 32  # fewer points than this leave a CPU's vector units idle
 
 
 def box(shape: Shape, points: int) -> Shape:
@@ -26,7 +28,7 @@ def box(shape: Shape, points: int) -> Shape:
     for size in reversed(shape):
         pieces = -(-size // max(points, 1))
         length = -(-size // pieces)
-        block.append(min(size, -(-length // _LANES) * _LANES if length > _LANES else length))
+        block.append(min(size, -(-length // LANES) * LANES if length > LANES else length))
         points = points // size
     return tuple(reversed(block))
 
@@ -41,9 +43,53 @@ def zeros(shapes: Sequence[jax.ShapeDtypeStruct]) -> list[Array]:
     return [jnp.zeros(x.shape, x.dtype) for x in shapes]
 
 
+def counts(shape: Shape, block: Shape) -> Shape:
+    """How many blocks it takes to cover each axis."""
+    return tuple(-(-size // length) for size, length in zip(shape, block))
+
+
+def cut(mapped: Sequence[Array], axes: Sequence[Axes], starts: Sequence[Array], tile: Shape) -> list[Array]:
+    """The mapped arrays' pieces for one tile. Slicing clamps, so a ragged last tile steps back."""
+    pieces = []
+    for x, along in zip(mapped, axes):
+        core = x.shape[len(along) :]
+        corner = window(along, starts) + (jnp.zeros_like(starts[0]),) * len(core)
+        pieces.append(jax.lax.dynamic_slice(x, corner, window(along, tile) + core))
+    return pieces
+
+
+def in_tiles(
+    compute: Callable[[Sequence[Array]], list[Array]],
+    shape: Shape,
+    tile: Shape,
+    mapped: Sequence[Array],
+    axes: Sequence[Axes],
+    out_axes: Sequence[Axes],
+    room: Callable[[], list[Array]],
+) -> list[Array]:
+    """`compute` on each tile's pieces, written over `room()`. Output j ends with the axes `out_axes[j]`."""
+    tiles = counts(shape, tile)
+    if prod(tiles) == 1:
+        return compute(mapped)
+
+    def step(index: Array, out: list[Array]) -> list[Array]:
+        starts = [at * length for at, length in zip(jnp.unravel_index(index, tiles), tile)]
+        zero = jnp.zeros_like(starts[0])
+        return [
+            jax.lax.dynamic_update_slice(whole, piece, (zero,) * (whole.ndim - len(along)) + window(along, starts))
+            for whole, piece, along in zip(out, compute(cut(mapped, axes, starts, tile)), out_axes)
+        ]
+
+    return jax.lax.fori_loop(0, prod(tiles), step, room())
+
+
 def _largest(jaxpr: Jaxpr) -> int:
     sizes = (getattr(var.aval, "size", 1) for eqn in jaxpr.eqns for var in eqn.outvars)
     return max([1, *sizes, *map(_largest, subjaxprs(jaxpr))])
+
+
+def _along(variables: Sequence[Any], depends: dict[Any, frozenset[int]]) -> list[Axes]:
+    return [() if isinstance(v, Literal) else tuple(sorted(depends.get(v, frozenset()) - {_MAPPED})) for v in variables]
 
 
 class Pointwise:
@@ -78,11 +124,27 @@ class Pointwise:
         shared = list(dict.fromkeys(v for v in used if not isinstance(v, Literal) and depends.get(v) == frozenset()))
         self._early = jaxpr.replace(constvars=[], invars=sources, outvars=shared, eqns=early)
         self._late = jaxpr.replace(constvars=[], invars=shared + varying, eqns=late)
-        self.out_axes = [
-            () if isinstance(v, Literal) else tuple(sorted(depends.get(v, set()) - {_MAPPED})) for v in jaxpr.outvars
-        ]
+        self._depends, self.out_axes = depends, _along(jaxpr.outvars, depends)
         self.outputs = jax.tree.leaves(self.example)
         self.scratch = _largest(self._late)
+
+    def factored(self) -> "Pointwise":
+        """For a function whose first output is a flag: a copy that has flags in its place whose conjunction it is.
+
+        They follow the other outputs. Most of them test a single input, and so vary along a single axis.
+        """
+        makers = {eqn.outvars[0]: eqn for eqn in self._late.eqns if eqn.primitive.name in ("and", "reduce_and")}
+        flags, waiting = [], [self._late.outvars[0]]
+        while waiting:
+            if isinstance(flag := waiting.pop(), Literal) or flag not in makers:
+                flags.append(flag)
+            else:
+                waiting += makers[flag].invars
+        twin = copy(self)
+        twin._late = self._late.replace(outvars=[*self._late.outvars[1:], *flags])
+        twin.out_axes = _along(twin._late.outvars, self._depends)
+        twin.outputs = [*self.outputs[1:], *(flag.aval for flag in flags)]
+        return twin
 
     def share(self, constants: Sequence[Any], fixed: Any) -> list[Array]:
         """The work that depends on no axis."""
@@ -91,7 +153,7 @@ class Pointwise:
     def tile_points(self) -> int:
         """How many points to take at a time."""
         points = _TILE.get(jax.default_backend(), _LARGE_TILE) // self.scratch
-        return max(points // _LANES * _LANES, min(_LANES, 2**22 // self.scratch), 1)
+        return max(points // LANES * LANES, min(LANES, 2**22 // self.scratch), 1)
 
     def unflatten(self, leaves: Iterable[Any]) -> Any:
         """The function's result, with these for its arrays."""
@@ -106,27 +168,12 @@ class Pointwise:
         self, shape: Shape, tile: Shape, shared: list[Array], mapped: Sequence[Array], out: list[Array] | None = None
     ) -> Any:
         """The output leaves over a grid, computed tile by tile and written over `out`."""
-        counts = [-(-size // length) for size, length in zip(shape, tile)]
-        if prod(counts) == 1:
-            return self._tile(shape, shared, mapped)
+        compute = partial(self.at_once, tile, shared)
+        return in_tiles(compute, shape, tile, mapped, self.axes, self.out_axes, lambda: out or zeros(self.shapes(shape)))
 
-        def step(index: Array, out: list[Array]) -> list[Array]:
-            # Slicing and updating both clamp, so a ragged last tile steps back and overlaps the one before.
-            starts = [at * length for at, length in zip(jnp.unravel_index(index, counts), tile)]
-            zero = jnp.zeros_like(starts[0])
-            pieces = []
-            for x, along in zip(mapped, self.axes):
-                core = x.shape[len(along) :]
-                corner = window(along, starts) + (zero,) * len(core)
-                pieces.append(jax.lax.dynamic_slice(x, corner, window(along, tile) + core))
-            return [
-                jax.lax.dynamic_update_slice(whole, piece, (zero,) * (whole.ndim - len(along)) + window(along, starts))
-                for whole, piece, along in zip(out, self._tile(tile, shared, pieces), self.out_axes)
-            ]
+    def at_once(self, shape: Shape, shared: list[Array], mapped: Sequence[Array]) -> list[Array]:
+        """The output leaves over a grid that is a single tile."""
 
-        return jax.lax.fori_loop(0, prod(counts), step, out or zeros(self.shapes(shape)))
-
-    def _tile(self, shape: Shape, shared: list[Array], mapped: Sequence[Array]) -> list[Array]:
         def point(*values: Array) -> list[Array]:
             return [jnp.asarray(x) for x in jax.core.eval_jaxpr(self._late, [], *shared, *values)]
 
