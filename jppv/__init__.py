@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from . import models as models
     from ._decompose import decompose as decompose
     from ._decomposition import Decomposition as Decomposition
+    from ._design import Design as Design
     from ._limits import TooLargeError as TooLargeError
     from ._model import Model as Model
     from ._over_grid import over_grid as over_grid
@@ -26,6 +27,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Decomposition": "._decomposition",
+    "Design": "._design",
     "Gaussian": ".models._gaussian",
     "LinearGaussian": ".models._linear_gaussian",
     "Model": "._model",

@@ -15,12 +15,13 @@ import xarray as xr
 from jppv_kernels.pointwise import Axes, Pointwise, Shape
 
 from . import _dataset
+from ._chunks import Corner
 from ._grid import Grid, require_alike
 from ._labels import Labels
 from ._layout import ZERO, Layout, all_columns
 from ._limits import require_memory
 from ._model import Model
-from ._stream import Corner, Writer
+from ._stream import Writer
 
 _HUGE_PAGE = 2**21
 _WIDE = 64  # numbers a point from which they, and not the points, make the longer contiguous run
@@ -126,10 +127,12 @@ class Collector(ABC):
         *,
         dense: bool = False,
     ) -> None:
-        self.grid, self.stores, self.points = grid, stores, prod(grid.shape)
+        self.grid, self.stores = grid, stores
         self.keeps = not grid.choices  # whether each store has one source, which it could simply keep
         size = overhead + sum(store.nbytes for store in (*stores.values(), *more))
-        require_memory(size, f"A grid of {self.points:,} points", "Use fewer points, or keep less with `output`.")
+        require_memory(
+            size, f"A grid of {prod(grid.shape):,} points", "Use fewer points, `output`, `reduce` or `store`."
+        )
         for store in (*stores.values(), *more):
             store.allocate(touch=dense)
 

@@ -70,7 +70,7 @@ def from_dataset(ds: xr.Dataset) -> Decomposition:
     """See `Decomposition.from_xarray`."""
     if "jppv_decomposition" not in ds.attrs:
         raise ValueError(
-            "This Dataset lacks the attribute `jppv_decomposition`. Sweep without `output`, and keep the attributes."
+            "This Dataset lacks the attribute `jppv_decomposition`. Sweep without `output` or `reduce`, and keep it."
         )
     if ds.attrs["jppv_format"] > FORMAT:
         raise ValueError(f"This Dataset has format {ds.attrs['jppv_format']}, newer than {FORMAT}. Upgrade jppv.")

@@ -13,10 +13,12 @@ from jppv_kernels.pointwise import points_first, window
 
 from . import _stream
 from ._decomposition import Decomposition
+from ._devices import one_device
 from ._evaluate import batched_inputs, evaluate, nan_unless, with_labels
 from ._labels import Labels
 from ._limits import require_memory
 from ._model import Model
+from ._plan import prepare
 from ._precision import computing_in, eager_dtype, in_transform, traced_dtype, unshared
 
 _UNLABELLED = Labels()
@@ -93,7 +95,7 @@ def _require_room(shapes: Iterable[Any], dtype: np.dtype) -> None:
 
 def _batch(model: Model, key: Array | None, dtype: np.dtype) -> Decomposition:
     batch = batched_inputs(model)
-    job = _stream.prepare(checked, None, model.replace({}, labels=_UNLABELLED), key, batch, dtype)
+    job = prepare(checked, None, model.replace({}, labels=_UNLABELLED), key, batch, dtype, one_device())
     program = job.plan.program
     shapes = program.shapes(batch.shape)[1:]
     _require_room(shapes, dtype)

@@ -42,6 +42,7 @@ def batched_inputs(model: Model) -> Varying:
     return Varying(tuple(shapes), tuple(values), axes, shape)
 
 
+@jax.default_matmul_precision("highest")  # for users' functions too: TF32 would spoil the small terms
 def evaluate(model: Model, key: Array | None, dtype: np.dtype, evidence: bool = False) -> tuple[Decomposition, Array]:
     """The decomposition over the model's batch, and where it is valid. Elsewhere its values mean nothing."""
     model = model.replace(

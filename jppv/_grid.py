@@ -6,8 +6,13 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from jppv_kernels.pointwise import window
+
+from ._chunks import Corner
+from ._column import Column, of_range
 from ._decompose import fail
 from ._decomposition import Decomposition
+from ._design import Design
 from ._domains import as_numbers
 from ._evaluate import Varying
 from ._labels import Labels, from_series, is_labelled
@@ -15,6 +20,8 @@ from ._limits import require_memory
 from ._model import Model
 from ._precision import is_float, is_traced
 from ._priors import is_distribution
+
+_LONG = 2**20  # values, beyond which a range is not made into an array
 
 
 class Choice(NamedTuple):
@@ -50,11 +57,37 @@ class Grid(NamedTuple):
         others = iter(rest)
         return tuple(picks[axis] if axis in picks else next(others) for axis in range(len(self.shape)))
 
+    def rest(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """Of one value for each axis, those for the axes that are not choices."""
+        return tuple(value for axis, value in enumerate(values) if axis not in self.choices)
+
+    def start(self, length: int | None = None) -> Corner:
+        """The box of the first few positions along each axis; by default, of all."""
+        return tuple(slice(0, min(size, length or size)) for size in self.shape)
+
+    def cut(self, corner: Corner) -> "Grid":
+        """A box of the grid, without coordinates."""
+        choices = {axis: Choice(name, values[corner[axis]]) for axis, (name, values) in self.choices.items()}
+        shape = tuple(part.stop - part.start for part in corner)
+        return Grid(Labels(self.labels.dims), shape, choices, cut_varying(self.varying, self.rest(corner)))
+
+    def loaded(self) -> "Grid":
+        """The same grid with every axis in memory."""
+        coords = {name: (dims, np.asarray(x)) for name, (dims, x) in self.labels.coords.items()}
+        arrays = tuple(np.asarray(x) if isinstance(x, Column) else x for x in self.varying.arrays)
+        return self._replace(labels=Labels(self.labels.dims, coords), varying=self.varying._replace(arrays=arrays))
+
     def fail(self, case: Model, picks: dict[int, int], rest: Sequence[Any], dtype: np.dtype) -> NoReturn:
         """Raise the error for a point whose result came out invalid."""
         at = dict(zip(self.labels.dims, self.merge(picks, rest)))
         where = ", ".join(f"{name} = {values[at[dims[0]]]}" for name, (dims, values) in self.labels.coords.items())
         fail(case.replace(self.varying.at(tuple(rest))), dtype, f"At {where}: " if where else "")
+
+
+def cut_varying(varying: Varying, corner: Corner) -> Varying:
+    """The inputs over a box of their grid."""
+    arrays = tuple(x[window(along, corner)] for x, along in zip(varying.arrays, varying.axes))
+    return varying._replace(arrays=arrays, shape=tuple(part.stop - part.start for part in corner))
 
 
 def require_alike(cases: Sequence[Decomposition]) -> None:
@@ -70,7 +103,8 @@ def _check_axis(model: Model, name: str, values: Any) -> None:
     if (rank := model.spec(name).rank) is not None and values.ndim > 1 + max(rank, np.ndim(current)):
         raise ValueError(f"The grid's axis {name!r} must be one-dimensional; got shape {values.shape}.")
     if (domain := model.domains().get(name, model.spec(name).domain)) is not None:
-        domain.require(name, values)
+        for value in values.ends if isinstance(values, Column) else [values]:
+            domain.require(name, value)
 
 
 def _coordinate(labels: Any) -> np.ndarray:
@@ -85,7 +119,7 @@ def _is_named(value: Any) -> bool:
     return value is None or isinstance(value, str | bool) or is_distribution(value)
 
 
-def _axis(model: Model, name: str, axis: Any) -> tuple[np.ndarray | None, Any]:
+def _axis(model: Model, name: str, axis: Any) -> tuple[Any, Any]:
     """An axis's coordinate, and its values: one array, or a list if they differ in kind."""
     # Whole numbers stay integers only for an input that is an integer array, such as an index.
     current = model.arrays().get(name)
@@ -106,6 +140,12 @@ def _axis(model: Model, name: str, axis: Any) -> tuple[np.ndarray | None, Any]:
             raise ValueError(f"The grid's axis {name!r} is empty.")
         alike = all(isinstance(value, np.ndarray) and value.shape == values[0].shape for value in values)
         return _coordinate(list(axis)), np.stack(values) if alike else values
+    if isinstance(axis, range) and len(axis) > _LONG and not whole:
+        axis = of_range(axis)
+    if isinstance(axis, Column):
+        if whole:
+            raise ValueError(f"`{name}` is an integer, so a Design cannot scatter it. Use a DataFrame of points.")
+        return axis, axis.astype(np.float64)
     if isinstance(axis, range):
         require_memory(24 * len(axis), f"The grid's axis {name!r}", "Use fewer points.")
         axis = np.arange(axis.start, axis.stop, axis.step)
@@ -117,21 +157,27 @@ def _axis(model: Model, name: str, axis: Any) -> tuple[np.ndarray | None, Any]:
 
 
 def read_grid(model: Model, grid: Any) -> Grid:
-    """A mapping from inputs to axes, or a DataFrame of points."""
+    """A mapping from inputs to axes, a DataFrame of points, or a `Design`."""
     pandas = sys.modules.get("pandas")
-    table = pandas is not None and isinstance(grid, pandas.DataFrame)
+    index, table = None, isinstance(grid, Design)
+    if table:
+        grid = grid.columns()
+    elif pandas is not None and isinstance(grid, pandas.DataFrame):
+        if grid.columns.has_duplicates or grid.columns.empty:
+            raise ValueError(f"A table of points needs one column for each input; got {list(grid.columns)}.")
+        index, table, grid = grid.index.to_numpy(), True, {name: grid[name].to_numpy() for name in grid}
     if not table and not isinstance(grid, Mapping):
-        raise TypeError(f"`grid` must map inputs to axes, or be a DataFrame of points; got {grid!r:.80}.")
+        raise TypeError(f"`grid` must map inputs to axes, or be a DataFrame or a Design; got {grid!r:.80}.")
     for name in grid:
         # A name may exist only inside the values of another axis; `Grid.cases` checks those.
         if not any(str(name).startswith(f"{other}.") for other in grid):
             model.input(name)
-    axes = {name: _axis(model, name, grid[name].to_numpy() if table else grid[name]) for name in grid}
+    axes = {name: _axis(model, name, grid[name]) for name in grid}
     dims = ("point",) if table else tuple(axes)
     coords = {name: (dims if table else (name,), c) for name, (c, _) in axes.items() if c is not None}
-    if table:
-        coords = {"point": (dims, grid.index.to_numpy()), **coords}
-    shape = (len(grid),) if table else tuple(len(values) for _, values in axes.values())
+    if index is not None:
+        coords = {"point": (dims, index), **coords}
+    shape = tuple(len(values) for _, values in axes.values())[: len(dims)]
     choices = {
         i: Choice(name, values) for i, (name, (_, values)) in enumerate(axes.items()) if isinstance(values, list)
     }

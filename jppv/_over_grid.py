@@ -55,7 +55,7 @@ def over_grid(model: Model, grid: Any, *, key: Array | None = None) -> Decomposi
     """
     require_model(model)
     traced = in_transform()
-    points = read_grid(model, grid)
+    points = read_grid(model, grid).loaded()
     varying = points.varying
     dtype = traced_dtype(jax.tree.leaves((model, varying.arrays))) if traced else eager_dtype()
     found = []

@@ -7,7 +7,8 @@ import numpy as np
 import numpyro.distributions as dist
 
 import jppv
-from jppv import models
+from jppv import _devices, models
+from jppv_kernels.pointwise import Pointwise
 
 SCHOOLS = dict(y=[28, 8, -3, 7, -1, 1, 18, 12], se=[15, 10, 16, 11, 9, 11, 10, 18], prior_mean=0, prior_sd=5)
 
@@ -57,6 +58,50 @@ def assert_conserved(d, rtol=1e-12):
     assert (np.asarray(every.terms) >= 0).all() and (np.asarray(d.residual) >= 0).all()
     sums = np.asarray(every.terms).sum(-1) + np.asarray(every.residual)[..., None]
     np.testing.assert_allclose(sums, np.broadcast_to(np.asarray(d.total)[..., None], sums.shape), rtol=rtol)
+
+
+def assert_reduces(found, whole, names):
+    """That a reduced sweep holds NumPy's statistics of the whole one, and the coordinates of NumPy's extremes."""
+    expected = set()
+    for name, variable in whole.data_vars.items():
+        over = [dim for dim in variable.dims if dim in names]
+        kept = [dim for dim in variable.dims if dim not in names]
+        values = variable.transpose(*over, *kept).values.astype(float)
+        flat = values.reshape(-1, *values.shape[len(over) :])
+        assert found[name].dims == ("statistic", *kept)
+        with np.errstate(invalid="ignore"):
+            statistics = [flat.min(0), flat.mean(0), flat.max(0)]
+        np.testing.assert_allclose(found[name].sel(statistic=["min", "mean", "max"]), statistics, 1e-12, 1e-15)
+        positions = np.unravel_index(np.stack([flat.argmin(0), flat.argmax(0)]), values.shape[: len(over)])
+        expected.add(name)
+        for dim, at in zip(over, positions):
+            for label in {dim, *whole[dim].coords}:
+                expected.add(f"{name}@{label}")
+                np.testing.assert_array_equal(found[f"{name}@{label}"], whole[label].values[at], f"{name}@{label}")
+    assert set(found) == expected
+    for name, coordinate in whole.coords.items():
+        assert name not in found.coords if set(coordinate.dims) & set(names) else found[name].equals(coordinate)
+
+
+def _pick(i, j, table):
+    # A model admits no NaN or infinity, so they travel as codes.
+    return models.Normal(prior_mean=table[i, j], prior_sd=1, noise_sd=1, n=0, ybar=0)
+
+
+def _decode(d):
+    return {"x": jnp.select([d.mean == 91, d.mean == 92, d.mean == 93], [jnp.nan, jnp.inf, -jnp.inf], d.mean)}
+
+
+def lookup(table):
+    """A model over the indices i and j, and an `output` whose "x" is this table's entry."""
+    inputs = {"i": np.int64(0), "j": np.int64(0), "table": np.nan_to_num(table, nan=91, posinf=92, neginf=93)}
+    return jppv.from_function(_pick, inputs), _decode
+
+
+def shrink(patch, tile, chunk_bytes):
+    """Make a small grid take many tiles and chunks."""
+    patch.setattr(Pointwise, "tile_points", lambda _: tile)
+    patch.setattr(_devices.Devices, "chunk_bytes", lambda _: chunk_bytes)
 
 
 def covariance(size, seed=0):

@@ -13,10 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jppv
-from jppv import _stream
-from jppv_kernels import pointwise
 
-from .helpers import assert_same, covariance, hierarchy, schools
+from .helpers import assert_same, covariance, hierarchy, schools, shrink
 
 read = jppv.Decomposition.from_xarray
 
@@ -39,8 +37,7 @@ def test_any_shape_in_any_chunks(shape, tile, chunk):
     axes = [np.linspace(1, 3 + i, size) for i, size in enumerate(shape)]
     grid = dict(zip(["n", "level_sd.mu", "level_sd.nu"], axes))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(pointwise._TILE, jax.default_backend(), tile)
-        patch.setitem(_stream._CHUNK_BYTES, jax.default_backend(), chunk)
+        shrink(patch, tile, chunk)
         ds, d = jppv.sweep(hierarchy(), grid), jppv.over_grid(hierarchy(), grid)
     assert ds.total.dims == d.dims == tuple(grid)
     np.testing.assert_allclose([ds["mu|"], ds["mu|nu"]], by_hand(*axes), rtol=1e-13)

@@ -15,11 +15,23 @@ Axes = tuple[int, ...]
 Shape = tuple[int, ...]
 
 # Numbers in a tile's largest intermediate array. On a CPU the intermediates should stay in the L2 cache; elsewhere
-# they need only fit in memory.
-_TILE = {"cpu": 2**14}
-_LARGE_TILE = 2**25
+# they need only fit in memory, of which each number gets this many bytes.
+_CPU_TILE = 2**14
+_BYTES_PER_NUMBER = 256
+_UNREPORTED_MEMORY = 2**33
 _MAPPED = -1  # marks what depends on a mapped array, even one with no axis
 LANES = 32  # fewer points than this leave a CPU's vector units idle
+
+
+def current_device() -> Any:
+    """The device that JAX computes on unless it is told otherwise."""
+    chosen = jax.config.jax_default_device
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def memory_of(device: Any) -> int:
+    """The bytes that JAX may use on an accelerator, rounded down to a power of two so that like devices agree."""
+    return 1 << (device.memory_stats() or {}).get("bytes_limit", _UNREPORTED_MEMORY).bit_length() - 1
 
 
 def box(shape: Shape, points: int) -> Shape:
@@ -103,6 +115,7 @@ class Pointwise:
         points = [jax.ShapeDtypeStruct(x.shape[len(along) :], x.dtype) for x, along in zip(mapped, axes)]
         closed, self.example = jax.make_jaxpr(fn, return_shape=True)(fixed, *points)
         jaxpr, self.constants, self.axes = closed.jaxpr, list(closed.consts), tuple(axes)
+        self.traced = closed
         first = len(jaxpr.invars) - len(mapped)
         sources, varying = [*jaxpr.constvars, *jaxpr.invars[:first]], list(jaxpr.invars[first:])
 
@@ -152,7 +165,8 @@ class Pointwise:
 
     def tile_points(self) -> int:
         """How many points to take at a time."""
-        points = _TILE.get(jax.default_backend(), _LARGE_TILE) // self.scratch
+        device = current_device()
+        points = (_CPU_TILE if device.platform == "cpu" else memory_of(device) // _BYTES_PER_NUMBER) // self.scratch
         return max(points // LANES * LANES, min(LANES, 2**22 // self.scratch), 1)
 
     def unflatten(self, leaves: Iterable[Any]) -> Any:
@@ -169,7 +183,9 @@ class Pointwise:
     ) -> Any:
         """The output leaves over a grid, computed tile by tile and written over `out`."""
         compute = partial(self.at_once, tile, shared)
-        return in_tiles(compute, shape, tile, mapped, self.axes, self.out_axes, lambda: out or zeros(self.shapes(shape)))
+        return in_tiles(
+            compute, shape, tile, mapped, self.axes, self.out_axes, lambda: out or zeros(self.shapes(shape))
+        )
 
     def at_once(self, shape: Shape, shared: list[Array], mapped: Sequence[Array]) -> list[Array]:
         """The output leaves over a grid that is a single tile."""

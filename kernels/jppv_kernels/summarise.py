@@ -49,7 +49,9 @@ class Summariser:
             found += [jax.ShapeDtypeStruct((3, *left), self.dtype), jax.ShapeDtypeStruct((2, *left), "int32")]
         return found
 
-    def run(self, shape: Shape, tile: Shape, shared: list[Array], mapped: Sequence[Array], seen: Array | None) -> list[Array]:
+    def run(
+        self, shape: Shape, tile: Shape, shared: list[Array], mapped: Sequence[Array], seen: Array | None
+    ) -> list[Array]:
         """Arrays as in `shapes`. The first `seen[axis]` positions along a reduced axis are left out of the sums."""
         slab = tuple(shape[a] if a in self.reduced else length for a, length in enumerate(tile))
         kept = self.kept_axes(shape)
@@ -87,7 +89,10 @@ class Summariser:
         """Whether a tile is valid, and the extremes so far with the tile's own sums."""
         due = [at * length for at, length in zip(jnp.unravel_index(index, counts(shape, tile)), tile)]
         starts = [jnp.minimum(at, size - length) for at, size, length in zip(due, shape, tile)]
-        stale = [jnp.clip((at if seen is None else jnp.maximum(at, seen[a])) - starts[a], 0, tile[a]) for a, at in enumerate(due)]
+        stale = [
+            jnp.clip((at if seen is None else jnp.maximum(at, seen[a])) - starts[a], 0, tile[a])
+            for a, at in enumerate(due)
+        ]
         out = self.program.at_once(tile, shared, cut(mapped, self.program.axes, starts, tile))
         flat = [x.reshape(self._layout(leaf, tile)) for leaf, x in enumerate(out[: len(self.own)])]
         valid = reduce(jnp.logical_and, (flag.all() for flag in out[len(flat) :]))

@@ -1,0 +1,120 @@
+"""Run a job through the reducing kernel, and gather its chunks' statistics on the host.
+
+There a summary is one float64 array, whose first axis holds the fields of a `Summary` and then what rounding has
+dropped from its total. Positions are exact in it up to 2^53.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from jppv_kernels.extremes import Summary, merge
+from jppv_kernels.pointwise import Axes, Pointwise, Shape, box, window
+from jppv_kernels.summarise import Summariser
+
+from . import _stream
+from ._cases import cut_job
+from ._chunks import STEADY_PARTS, Advance, Chunk, Chunks, Kernel, bytes_per_point
+from ._limits import require_memory
+from ._plan import Job
+
+FIELDS = len(Summary._fields) + 1
+_MOST_TILES = 256  # in a chunk, which then takes long enough to hide the host's work
+_MOST_POINTS = 2**29  # in a chunk, whose positions are 32-bit; `box` may round this up
+
+
+class InvalidPointError(Exception):
+    """Its argument is the point's index in the job's grid."""
+
+
+def join(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The summary of two sets of points."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        found = merge(Summary(*a[:-1]), Summary(*b[:-1]), np)
+        taken = found.total - a[-2]  # Knuth's two-sum
+        return np.stack([*found, a[-1] + b[-1] + ((a[-2] - (found.total - taken)) + (b[-2] - taken))])
+
+
+def statistics(program: Pointwise, reduced: Axes, dtype: np.dtype, platform: str, chunk: Shape, tile: Shape) -> Kernel:
+    """The summaries of the program's outputs over a chunk."""
+    kernel = Summariser(program, reduced, dtype, platform)
+    return Kernel(lambda shared, mapped, seen, _: kernel.run(chunk, tile, shared, mapped, seen), kernel.shapes(chunk))
+
+
+def _chunk_and_tile(job: Job, kernel: Summariser) -> tuple[Shape, Shape]:
+    """These depend on neither cores nor devices, and so neither does the rounding of a mean."""
+    program, shape, room = job.plan.program, job.varying.shape, job.devices.chunk_bytes()
+    # The statistics add many small operations to each tile, which a larger one spreads more thinly.
+    size = min(program.tile_points() * (2 if kernel.on_cpu else 1), _MOST_POINTS)
+    most = min(_MOST_TILES * size, _MOST_POINTS, int(room / max(bytes_per_point(job), 1e-9)))
+    points = min(most, max(prod(shape) // STEADY_PARTS, size * (8 if kernel.on_cpu else 1)))
+    inner, kept = window(kernel.reduced, shape), window(kernel.kept_axes(shape), shape)
+    if kernel.reduced[-1] == len(shape) - 1:
+        chunk = box(shape, points)
+    else:
+        widest = max(room // (4 * job.dtype.itemsize * sum(x.size for x in program.outputs)), 1)
+        width = min(prod(kernel.tile(shape, size)[len(inner) :]), widest)
+        inner = box(inner, max(points // width, 1))
+        chunk = inner + box(kept, min(max(points // prod(inner), width), widest))
+    return chunk, kernel.tile(chunk, size)
+
+
+def summarise(job: Job, reduced: Axes, origin: Shape, whole: Shape, advance: Advance) -> list[np.ndarray]:
+    """Each output's summary, as (fields, its own shape, the kept axes that it varies along).
+
+    The job's grid starts at `origin` in one of shape `whole`, along whose flattened reduced axes positions count.
+    """
+    program, shape, platform = job.plan.program, job.varying.shape, job.devices.platform
+    kernel = Summariser(program, reduced, job.dtype, platform)
+    shapes = [(FIELDS, *x.shape, *window(kept, shape)) for x, kept in zip(program.outputs[1:], kernel.kept)]
+    mend = "Reduce more axes, keep less with `output`, or pass `store`."
+    require_memory(24 * sum(map(prod, shapes)), "What is left of this grid after `reduce`", mend)
+    with job.computing():
+        size, tile = _chunk_and_tile(job, kernel)
+        chunks = Chunks(job, size, job.share(), (statistics, reduced, job.dtype, platform, size, tile), reduced)
+    strides = {axis: prod(window(reduced[i + 1 :], whole)) for i, axis in enumerate(reduced)}
+    constant = [tuple(axis for axis in kernel.kept_axes(shape) if axis not in kept) for kept in kernel.kept]
+
+    def convert(chunk: Chunk, out: Sequence[np.ndarray]) -> tuple[Chunk, dict[int, np.ndarray] | None]:
+        if not out[0].all():
+            return chunk, None
+        found = {}
+        for leaf, (own, kept) in enumerate(zip(kernel.own, kernel.kept)):
+            if chunk.leads(constant[leaf]):
+                values, at = (x[(..., *(slice(chunk.seen[a], None) for a in kept))] for x in out[2 * leaf + 1 :][:2])
+                found[leaf] = summary = np.zeros((FIELDS, *values.shape[1:]))
+                summary[:2], summary[4] = values[:2], values[2]
+                summary[2:4] = sum((origin[axis] + chunk.starts[axis]) * strides[axis] for axis in own)
+                for axis in own[:0:-1]:
+                    at, last = np.divmod(at, size[axis])
+                    summary[2:4] += last * float(strides[axis])
+                summary[2:4] += at * float(strides[own[0]]) if own else 0
+        return chunk, found
+
+    summaries = [np.empty(x) for x in shapes]
+    for chunk, found in _in_order(chunks, convert):
+        if found is None:
+            index = _stream.run(cut_job(job, chunk.corner), [], lambda _: None, keeps=False) or (0,) * len(shape)
+            raise InvalidPointError(tuple(start + at for start, at in zip(chunk.starts, index)))
+        fresh = [slice(start + seen, start + n) for start, seen, n in zip(*chunk)]
+        for leaf, summary in found.items():
+            part = summaries[leaf][(..., *window(kernel.kept[leaf], fresh))]
+            part[...] = summary if chunk.leads(reduced) else join(part, summary)
+        advance(chunk.points)
+    return summaries
+
+
+def _in_order(chunks: Chunks, convert: Any) -> Iterator[Any]:
+    """Each chunk's result in turn, while a few of the next are computed."""
+    with ThreadPoolExecutor(chunks.threads) as pool:
+        waiting: deque[Future[list[Any]]] = deque()
+        for number in range(chunks.rounds):
+            waiting.append(pool.submit(chunks.run, number, convert))
+            if len(waiting) > 2 * chunks.threads:
+                yield from waiting.popleft().result()
+        for future in waiting:
+            yield from future.result()
