@@ -4,7 +4,6 @@ import atexit
 import gc
 import sys
 from enum import StrEnum
-from math import prod
 from pathlib import Path
 from typing import Annotated
 
@@ -31,6 +30,13 @@ class Format(StrEnum):
     table = "table"
     json = "json"
     csv = "csv"
+
+
+class Precision(StrEnum):
+    """What `sweep` computes in."""
+
+    float32 = "float32"
+    float64 = "float64"
 
 
 def _collect_rarely() -> None:
@@ -63,37 +69,52 @@ def decompose(
     print({Format.table: str, Format.json: as_json, Format.csv: as_csv}[format](d))  # type: ignore[operator]
 
 
+def _join_processes(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    import jax
+
+    explicit = (coordinator, processes, process_id)
+    if None in explicit and explicit != (None, None, None):
+        raise ValueError("Give all of --coordinator, --processes and --process-id, or none and only --distributed.")
+    jax.distributed.initialize(*explicit, cluster_detection_method=None if None in explicit else "deactivate")
+
+
 @app.command()
 def sweep(
     config: ConfigFile,
     data: DataFile = None,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="By default the config's name, with .nc.")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="NetCDF, or NAME.zarr to stream and resume. By default CONFIG's name + .nc."),
+    ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a file that holds something else.")] = False,
+    reduce: Annotated[
+        list[str] | None, typer.Option(metavar="AXIS", help="Keep only its minimum, mean and maximum. Repeatable.")
+    ] = None,
+    dtype: Annotated[Precision | None, typer.Option(help="By default float64, except on a TPU.")] = None,
+    distributed: Annotated[
+        bool, typer.Option("--distributed", help="Share a .zarr sweep among the processes of srun or mpirun.")
+    ] = False,
+    coordinator: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Or: where process 0 listens,")] = None,
+    processes: Annotated[int | None, typer.Option(min=1, help="how many processes there are,")] = None,
+    process_id: Annotated[int | None, typer.Option(min=0, help="and which this one is.")] = None,
 ) -> None:
-    """Split it at every point of the config's grid, print a summary, and write NetCDF.
+    """Split it at every point of the config's grid, print a summary, and write NetCDF or Zarr.
 
     Example: jppv sweep configs/eight_schools.toml --out schools.nc
     """
     from ._config import load
-    from ._export import holds_same_sweep, replacing
+    from ._config_sweep import ConfiguredSweep
 
-    model, grid, products, text, fingerprint = load(config, data)
-    if not grid:
-        raise ValueError(f"{config} has no [grid]. Add one, such as n = [1, 10, 100], or run `jppv decompose`.")
     out = out or Path(f"{config.stem}.nc")
-    if out.is_dir():
-        raise ValueError(f"{out} is a folder. Give --out the name of a file.")
-    if out.exists() and not overwrite and not holds_same_sweep(out, fingerprint):
-        raise ValueError(f"{out} exists and is not this sweep's result. Choose another --out, or pass --overwrite.")
-    if prod(len(axis) if hasattr(axis, "__len__") else 1 for axis in grid.values()) < _FEW_POINTS:
+    if distributed or (coordinator, processes, process_id) != (None, None, None):
+        if out.suffix != ".zarr":
+            raise ValueError("Several processes share a sweep through a Zarr store. Pass --out NAME.zarr.")
+        _join_processes(coordinator, processes, process_id)
+    job = ConfiguredSweep(config, load(config, data), reduce, dtype and dtype.value)
+    if job.points < _FEW_POINTS:
         _compile_quickly()
-    with replacing(out) as draft:
-        ds = jppv.sweep(model, grid)
-        for name, factors in products.items():
-            ds.coords[name] = prod(ds[factor] if factor in grid else model.input(factor) for factor in factors)
-        ds.attrs.update(jppv_version=jppv.__version__, jppv_config=text, jppv_fingerprint=fingerprint)
-        ds.to_netcdf(draft, engine="h5netcdf")
-    print(f"{jppv.Decomposition.from_xarray(ds)}\n\nEvery order's terms are in {out}.")
+    if report := job.run(out, overwrite=overwrite):
+        print(report)
 
 
 def main() -> None:

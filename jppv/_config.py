@@ -30,6 +30,8 @@ class Config(NamedTuple):
     products: dict[str, list[str]]
     text: str
     fingerprint: str
+    design: dict[str, Any]
+    sweep: dict[str, Any]
 
 
 def _only(table: Any, where: str, known: Collection[str], required: Collection[str] = ()) -> None:
@@ -104,8 +106,8 @@ def load(path: Path, data_file: Path | None = None) -> Config:
         config = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"{path} is not valid TOML: {error}") from None
-    _only(config, str(path), ["model", "data", "inputs", "grid", "products"], ["model"])
-    for section in ("data", "inputs", "grid", "products"):
+    _only(config, str(path), ["model", "data", "inputs", "grid", "products", "design", "sweep"], ["model"])
+    for section in ("data", "inputs", "grid", "products", "design", "sweep"):
         if not isinstance(config.setdefault(section, {}), dict):
             raise ValueError(f"`{section}` must be a table, headed [{section}].")
     make, data = _model_class(config["model"]), config["data"]
@@ -139,4 +141,8 @@ def load(path: Path, data_file: Path | None = None) -> Config:
     for name, factors in config["products"].items():
         if not isinstance(factors, list) or any(f not in grid and np.ndim(model.input(f)) for f in map(str, factors)):
             raise ValueError(f'[products] {name} must list inputs that are single numbers, such as ["n", "ybar"].')
-    return Config(model, grid, config["products"], text, digest.hexdigest())
+    _only(config["sweep"], "[sweep]", ["reduce", "dtype"])
+    if design := config["design"]:
+        needed = ["file", "columns"] if "file" in design else ["bounds", "points"]
+        _only(design, "[design]", needed if "file" in design else [*needed, "method", "log", "seed"], needed)
+    return Config(model, grid, config["products"], text, digest.hexdigest(), design, config["sweep"])

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import jax
@@ -28,9 +28,10 @@ def eager_dtype(requested: Any = None) -> np.dtype:
     """The type for a call outside any transform."""
     if requested is None:
         return np.dtype("float32" if jax.default_backend() == "tpu" else "float64")
-    if (dtype := np.dtype(requested)) not in (np.float32, np.float64):
-        raise ValueError(f"`dtype` must be float32 or float64; got {dtype}.")
-    return dtype
+    with suppress(TypeError):
+        if (dtype := np.dtype(requested)) in (np.float32, np.float64):
+            return dtype
+    raise ValueError(f"`dtype` must be float32 or float64; got {requested!r}.")
 
 
 def computing_in(dtype: np.dtype) -> AbstractContextManager[Any]:

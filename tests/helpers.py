@@ -98,6 +98,12 @@ def lookup(table):
     return jppv.from_function(_pick, inputs), _decode
 
 
+def files(folder):
+    """The contents of every file under a folder, and when each was written. A lock's time means nothing."""
+    found = (file for file in folder.rglob("*") if file.is_file())
+    return {f.relative_to(folder): (f.read_bytes(), f.suffix == ".lock" or f.stat().st_mtime_ns) for f in found}
+
+
 def shrink(patch, tile, chunk_bytes):
     """Make a small grid take many tiles and chunks."""
     patch.setattr(Pointwise, "tile_points", lambda _: tile)

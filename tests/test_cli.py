@@ -157,3 +157,40 @@ def test_files_that_cannot_be_read_safely(tmp_path, content, message):
     (tmp_path / "data.csv").write_text(content)
     with pytest.raises(ValueError, match=message):
         read_columns(tmp_path / "data.csv", ["y", "se"])
+
+
+def test_a_zarr_store_is_resumed_or_refused(run):
+    text = (CONFIGS / "thinned_counts.toml").read_text()
+    assert run("sweep", text, "--out", "a.zarr").replace("a.zarr", "model.nc") == run("sweep", text)
+    with xr.open_dataset("model.nc") as expected:
+        xr.testing.assert_allclose(xr.open_zarr("a.zarr"), expected, rtol=1e-13)
+        assert xr.open_zarr("a.zarr").attrs["jppv_config"] == text and "jppv_versions" in expected.attrs
+    assert "a.zarr" in run("sweep", text, "--out", "a.zarr")
+    assert "--overwrite" in run("sweep", text, "--out", "a.zarr", "--dtype", "float32")
+    assert "--overwrite" in run("sweep", text, "--dtype", "float32")
+
+
+def test_designs_and_reduce_from_a_config(run):
+    text = NORMAL + '[design]\npoints = 64\nlog = ["n"]\nbounds.n = [1, 100]\n[sweep]\nreduce = "point"'
+    assert "mean" in run("sweep", text)
+    n = jppv.Design({"n": (1, 100)}, 64, log="n").to_frame().n
+    with xr.open_dataset("model.nc") as ds:
+        np.testing.assert_allclose(ds["mu|"], (1 / (1 + n)).agg(["min", "mean", "max"]))
+    Path("points.csv").write_text("n,note\n3,a\n1,b\n")
+    run("sweep", NORMAL + '[design]\nfile = "points.csv"\ncolumns = ["n"]', "--reduce", "point", "--out", "p.zarr")
+    assert xr.open_zarr("p.zarr")["mu|@n"].values.tolist() == [3, 1]
+    assert "Add 'points' to [design]" in run("sweep", NORMAL + "[design]\nbounds.n = [1, 2]")
+
+
+def test_processes_are_joined_only_when_asked(run, monkeypatch):
+    calls, text = [], NORMAL + "[grid]\nn = [1, 2]"
+    monkeypatch.setattr(
+        "jax.distributed.initialize", lambda *given, **options: calls.append((*given, *options.values()))
+    )
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    run("sweep", text, "--out", "a.zarr")
+    assert "NAME.zarr" in run("sweep", text, "--distributed")
+    assert "Give all of" in run("sweep", text, "--out", "a.zarr", "--processes", "2") and not calls
+    run("sweep", text, "--out", "a.zarr", "--distributed")
+    run("sweep", text, "--out", "a.zarr", "--coordinator", "127.0.0.1:1", "--processes", "2", "--process-id", "0")
+    assert calls == [(None, None, None, None), ("127.0.0.1:1", 2, 0, "deactivate")]

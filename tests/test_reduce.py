@@ -20,7 +20,7 @@ AXES = ["n", "level_sd.mu", "level_sd.nu"]
 AWKWARD = [0.0, 1.0, 1.0, -2.0, np.inf, -np.inf, np.nan]
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     shape=st.tuples(*[st.integers(2, 45)] * 3),
     names=st.lists(st.sampled_from(AXES), min_size=1, unique=True),

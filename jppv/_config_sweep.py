@@ -1,0 +1,86 @@
+"""The sweep that a config describes, from its grid or design to a file and a report."""
+
+from collections.abc import Iterator, Mapping
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import jax
+import pandas as pd
+import xarray as xr
+
+import jppv
+
+from ._config import Config
+from ._datafile import read_columns
+from ._export import holds_same_sweep, replacing
+from ._fingerprint import of_values
+from ._sweep import annotated_sweep
+
+_SUMMARISED_BYTES = 2**27  # of a store, beyond which it is not read back for the report
+
+
+def _dotted(table: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """TOML reads an unquoted dotted name as nested tables."""
+    for key, value in table.items():
+        yield from _dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [(prefix + key, value)]
+
+
+def _design(table: dict[str, Any], folder: Path) -> Any:
+    if "file" not in table:
+        bounds = table["bounds"]
+        return jppv.Design(**table | {"bounds": dict(_dotted(bounds)) if isinstance(bounds, Mapping) else bounds})
+    file, columns = table["file"], table["columns"]
+    if not isinstance(columns, list) or not columns or not all(isinstance(x, str) for x in (file, *columns)):
+        raise ValueError('[design] needs a file\'s name and a list of its columns, such as columns = ["n", "ybar"].')
+    return pd.DataFrame(read_columns(folder / file, columns))
+
+
+class ConfiguredSweep:
+    """A config's sweep. `reduce` and `dtype` take the place of those under its [sweep]."""
+
+    def __init__(self, path: Path, config: Config, reduce: list[str] | None, dtype: str | None) -> None:
+        if not config.grid and not config.design:
+            raise ValueError(f"{path} has no [grid]. Add one, such as n = [1, 10, 100], or run `jppv decompose`.")
+        if config.design and (config.grid or config.products):
+            raise ValueError(f"{path} has a [design], which takes the place of [grid] and [products]. Remove those.")
+        self.config, self.grid = config, config.grid or _design(config.design, path.parent)
+        self.reduce, self.dtype = reduce or config.sweep.get("reduce"), dtype or config.sweep.get("dtype")
+        self.points = prod(len(axis) if hasattr(axis, "__len__") else 1 for axis in config.grid.values())
+        if config.design:
+            self.points = self.grid.points if isinstance(self.grid, jppv.Design) else len(self.grid)
+
+    def _annotate(self, ds: xr.Dataset) -> xr.Dataset:
+        model, grid = self.config.model, self.config.grid
+        for name, factors in self.config.products.items():
+            if all(factor in ds.coords for factor in factors if factor in grid):  # none is reduced
+                ds.coords[name] = prod(ds[factor] if factor in grid else model.input(factor) for factor in factors)
+        return ds.assign_attrs(jppv_version=jppv.__version__, jppv_config=self.config.text)
+
+    def _sweep(self, store: Path | None, overwrite: bool) -> xr.Dataset:
+        options = (self.reduce, store, overwrite, self.dtype, None, None, self._annotate)
+        return annotated_sweep(self.config.model, self.grid, None, *options)
+
+    def run(self, out: Path, *, overwrite: bool) -> str:
+        """Write the result, and say what it holds. Of several processes, only the first says anything."""
+        if out.suffix == ".zarr":
+            ds = self._sweep(out, overwrite)
+            return self._report(ds, out, loaded=ds.nbytes < _SUMMARISED_BYTES) if jax.process_index() == 0 else ""
+        table = self.grid.to_numpy() if isinstance(self.grid, pd.DataFrame) else None
+        fingerprint = of_values(self.config.fingerprint, self.reduce, self.dtype, table)
+        if out.is_dir():
+            raise ValueError(f"{out} is a folder. Give --out the name of a file, or one that ends in .zarr.")
+        if out.exists() and not overwrite and not holds_same_sweep(out, fingerprint):
+            raise ValueError(f"{out} exists and is not this sweep's result. Choose another --out, or pass --overwrite.")
+        with replacing(out) as draft:
+            ds = self._sweep(None, overwrite).assign_attrs(jppv_fingerprint=fingerprint)
+            ds.to_netcdf(draft, engine="h5netcdf")
+        return self._report(ds, out, loaded=True)
+
+    def _report(self, ds: xr.Dataset, out: Path, *, loaded: bool) -> str:
+        if "jppv_decomposition" in ds.attrs:
+            summary = str(jppv.Decomposition.from_xarray(ds)) if loaded else f"{self.points:,} points."
+            return f"{summary}\n\nEvery order's terms are in {out}."
+        table = ds[[name for name, x in ds.items() if x.dims == ("statistic",)]]
+        summary = f"\n\n{table.reset_coords(drop=True).to_pandas().T.rename_axis(columns=None)}" if table else ""
+        return f"{self.points:,} points.{summary}\n\nEach term's statistics, and where its extremes lie, are in {out}."

@@ -1,0 +1,59 @@
+"""Every kernel, lowered for GPUs and TPUs on any machine."""
+
+import re
+from functools import partial
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jppv
+from jppv._decompose import checked
+from jppv_kernels import pointwise
+from jppv_kernels.summarise import Summariser
+
+from .helpers import FAMILIES, covariance, hierarchy
+
+ACCELERATOR = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 2**24})
+
+
+@pytest.fixture(autouse=True)
+def as_on_an_accelerator(monkeypatch):
+    """Take the branches and the tiles that an accelerator would, and keep those traces from other tests."""
+    monkeypatch.setattr(pointwise, "current_device", lambda: ACCELERATOR)
+    with jax.numpy_rank_promotion("warn"):  # any setting that keys JAX's caches
+        yield
+
+
+def assert_lowers(fn, *arguments):
+    """Exporting refuses a host callback, and any call that a platform lacks."""
+    text = jax.export.export(jax.jit(fn), platforms=["cuda", "tpu"])(*arguments).mlir_module()
+    products = [line for line in text.splitlines() if re.search(r"stablehlo\.(dot|convolution)", line)]
+    assert "callback" not in text and all("HIGHEST" in line for line in products)
+    return products
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_engine_lowers(name):
+    model = jppv.from_function(FAMILIES[name], {"x": 1.0})
+    assert_lowers(lambda x: jppv.over_grid(model, {"x": x}), jax.ShapeDtypeStruct((300,), "float32"))
+
+
+def test_a_users_matrix_products_are_at_full_precision_too():
+    root = covariance(3).astype("float32")
+    model = jppv.from_function(lambda x: jppv.Gaussian((x * root) @ root, ("a", "b")), {"x": 1.0})
+    assert assert_lowers(lambda x: jppv.over_grid(model, {"x": x}), jnp.ones(5))
+
+
+@pytest.mark.parametrize("reduced", [(0,), (1,), (0, 1)])
+def test_the_reducing_kernel_lowers(reduced):
+    def point(_, n, sd):
+        return checked(hierarchy(n=n, noise_sd=sd), None, np.dtype("float32"), None)
+
+    axes, shape = [jnp.ones(700), jnp.ones(50)], (700, 50)
+    program = pointwise.Pointwise(point, (), axes, [(0,), (1,)])
+    kernel = Summariser(program, reduced, "float32", "gpu")
+    run = partial(kernel.run, shape, kernel.tile(shape, 4096))
+    assert_lowers(run, program.share(program.constants, ()), axes, jnp.zeros(2, "int32"))
