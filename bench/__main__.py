@@ -5,7 +5,7 @@ import sys
 
 import jax
 
-from . import calls, process, sweeps
+from . import accuracy, calls, device, process, scale, sweeps
 from .timing import HEADER
 
 GROUPS = {
@@ -17,6 +17,12 @@ GROUPS = {
     "calls": calls.single,
     "cli": process.command_line,
     "memory": process.memory,
+    "reduce": scale.reduced,
+    "store": scale.stored,
+    "large": scale.large,
+    "bandwidth": device.bandwidth,
+    "throughput": device.throughput,
+    "float32": accuracy.float32,
 }
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import jax
 import numba
 import numpy as np
 import xarray as xr
+import zarr
 from numpyro.infer.hmc import hmc
 from numpyro.infer.util import initialize_model
 
@@ -126,3 +127,20 @@ def table_by_ordering(weights: np.ndarray, mean: np.ndarray) -> list[xr.DataArra
             chance, values = chance.sum(inner), grouped.mean(inner)
             terms.append((chance * grouped.var(inner)).sum(outer))
     return terms
+
+
+def hierarchy_statistics(n: np.ndarray, inner: np.ndarray, outer: np.ndarray, ybar: float, axis: Any) -> dict[str, Any]:
+    """`broadcast_hierarchy`, and then each result's minimum, mean and maximum, and the extremes' positions."""
+    found = broadcast_hierarchy(n, inner, outer, ybar)
+    return {name: [x.min(axis), x.mean(axis), x.max(axis), x.argmin(axis), x.argmax(axis)] for name, x in found.items()}
+
+
+def write_zarr(path: Any, arrays: dict[str, np.ndarray], like: Any) -> None:
+    """Arrays that are already in memory, written with the chunks and codecs that they have in the group `like`."""
+    group = zarr.create_group(path)
+    for name, values in arrays.items():
+        options = {"chunks": like[name].chunks, "compressors": like[name].compressors}
+        array = group.create_array(
+            name, shape=values.shape, dtype=values.dtype, config={"write_empty_chunks": True}, **options
+        )
+        array[...] = values

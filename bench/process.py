@@ -48,6 +48,11 @@ def python(*arguments: str) -> str:
     return subprocess.run([sys.executable, *arguments], cwd=ROOT, check=True, capture_output=True, text=True).stdout
 
 
+def peak_memory(code: str) -> int:
+    """The most bytes that a fresh interpreter holds while it runs this."""
+    return int(python("-c", _PEAK.format(code)))
+
+
 def command_line() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         ours = partial(python, "-m", "jppv", "sweep", "configs/eight_schools.toml", "--out", f"{folder}/out.nc")
@@ -62,6 +67,6 @@ def command_line() -> Iterator[Row]:
 
 def memory() -> Iterator[Row]:
     for case, (code, small, large, unit) in _SWEEPS.items():
-        low, high = (int(python("-c", _PEAK.format(code.format(size)))) for size in (small, large))
+        low, high = (peak_memory(code.format(size)) for size in (small, large))
         label = f"{case}, {(low - small * unit) / 2**20:.0f} MiB constant"
         yield Row(label, "peak memory's growth over the result's", (high - low) / ((large - small) * unit), 1.25, True)

@@ -48,10 +48,14 @@ def compare(
     scale: float = 1,
     at_least: float | None = None,
     at_most: float | None = None,
+    between: Callable[[], None] = lambda: None,
 ) -> Row:
-    """The median ratio over alternating rounds. The baseline does 1 / `scale` of the work."""
+    """The median ratio over alternating rounds. The baseline does 1 / `scale` of the work. `between` is not timed."""
     first, _ = seconds(ours), theirs()
-    rounds = [(seconds(ours), seconds(theirs) * scale) for _ in range(ROUNDS)]
+    rounds = []
+    for _ in range(ROUNDS):
+        between()
+        rounds.append((seconds(ours), seconds(theirs) * scale))
     ratio, warm = statistics.median(b / a for a, b in rounds), statistics.median(a for a, _ in rounds)
     if at_most is None:
         return Row(case, f"speed over {baseline}", ratio, at_least, False, first, warm)

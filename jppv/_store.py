@@ -183,7 +183,7 @@ class Store:
     def has(self, box: Mapping[str, slice]) -> bool:
         """Whether every variable's chunk for this block is there, and not cut short by a machine that went down."""
         for name, array in self.arrays.items():
-            dims, chunks = array.metadata.dimension_names, array.chunks
+            dims, chunks = array.metadata.dimension_names or (), array.chunks
             key = array.metadata.encode_chunk_key(
                 tuple(box[d].start // n if d in box else 0 for d, n in zip(dims, chunks))
             )
