@@ -28,8 +28,10 @@ def _dotted(table: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def _design(table: dict[str, Any], folder: Path) -> Any:
     if "file" not in table:
-        bounds = table["bounds"]
-        return jppv.Design(**table | {"bounds": dict(_dotted(bounds)) if isinstance(bounds, Mapping) else bounds})
+        options = dict(table)
+        if isinstance(table["bounds"], Mapping):
+            options["bounds"] = dict(_dotted(table["bounds"]))
+        return jppv.Design(**options)
     file, columns = table["file"], table["columns"]
     if not isinstance(columns, list) or not columns or not all(isinstance(x, str) for x in (file, *columns)):
         raise ValueError('[design] needs a file\'s name and a list of its columns, such as columns = ["n", "ybar"].')

@@ -104,7 +104,7 @@ def one_device() -> Devices:
 
 def read_devices(devices: Any, *, stored: bool) -> tuple[Devices, bool]:
     """This process's devices from a sweep's `devices`, and whether the other processes share the sweep."""
-    local = jax.local_devices() if jax.config.jax_default_device is None else [current_device()]
+    local = jax.local_devices() if jax.default_device.value is None else [current_device()]
     if devices is None:
         return Devices(tuple(local)), stored and jax.process_count() > 1
     if isinstance(devices, int | np.integer) and not isinstance(devices, bool):

@@ -16,18 +16,16 @@ _COSMETIC = {"name", "debug_info", "ctx_mesh"}  # parameters of an operation tha
 
 
 def of_values(*values: Any) -> str:
-    """The digest of nested containers of arrays, text and traced programs."""
+    """The digest of nested containers of arrays, text and traced programs.
+
+    That of a program covers its operations and the data that it closes over, but not where it was defined.
+    """
     digest = hashlib.sha256()
     for token in _tokens(values):
         data = token.encode() if isinstance(token, str) else token
         digest.update(b"%d:" % len(data))
         digest.update(data)
     return digest.hexdigest()
-
-
-def of_program(traced: ClosedJaxpr) -> str:
-    """The digest of a function's operations and of the data that it closes over, wherever it was defined."""
-    return of_values(traced)
 
 
 def plain(array: Any) -> np.ndarray:
@@ -39,7 +37,7 @@ def plain(array: Any) -> np.ndarray:
 def _tokens(value: Any) -> Iterator[Any]:
     if isinstance(value, ClosedJaxpr | Jaxpr):
         yield from _tokens(list(getattr(value, "consts", ())))
-        yield from _operations(getattr(value, "jaxpr", value))
+        yield from _operations(value.jaxpr if isinstance(value, ClosedJaxpr) else value)
     elif isinstance(value, Column):
         yield f"{value.about} {value.positions}"
     elif isinstance(value, Mapping):
@@ -64,7 +62,7 @@ def _operations(jaxpr: Jaxpr) -> Iterator[Any]:
 
     def refer(variables: Any) -> list[Any]:
         return [
-            (str(v.aval.dtype), np.asarray(v.val)) if isinstance(v, Literal) else numbers.setdefault(v, len(numbers))
+            (v.aval.str_short(), plain(v.val)) if isinstance(v, Literal) else numbers.setdefault(v, len(numbers))
             for v in variables
         ]
 

@@ -1,5 +1,7 @@
 """Refusal of results that cannot fit."""
 
+from typing import Any
+
 MAX_VARIABLES = 20  # for anything that lists all K 2^(K-1) terms
 _SMALL = 2**28  # bytes that are not worth asking the system about
 
@@ -8,12 +10,13 @@ class TooLargeError(ValueError, MemoryError):
     """A result would not fit in memory. Raised before any of it is computed."""
 
 
-def require_memory(size: int, what: str, mend: str) -> None:
-    """Raise unless `size` bytes are free."""
+def require_memory(size: int, what: str, mend: str, device: Any = None) -> None:
+    """Raise unless `size` bytes are free, on the host or on a device that has memory of its own."""
     if size > _SMALL:
         import psutil
 
-        if size > (free := psutil.virtual_memory().available):
+        own = device and device.memory_stats()
+        if size > (free := own["bytes_limit"] - own["bytes_in_use"] if own else psutil.virtual_memory().available):
             raise TooLargeError(
                 f"{what} needs {size / 2**30:,.1f} GiB of memory, and {free / 2**30:.1f} are free. {mend}"
             )

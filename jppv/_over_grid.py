@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jppv_kernels.pointwise import Axes, Shape, map_points
+from jppv_kernels.pointwise import Axes, Shape, current_device, map_points
 
 from ._decompose import require_model
 from ._decomposition import Decomposition
@@ -64,9 +64,9 @@ def over_grid(model: Model, grid: Any, *, key: Array | None = None) -> Decomposi
             arguments = unshared((case, key, varying.arrays))
             static = (varying.names, varying.axes, varying.shape, dtype)
             size = sum(x.size for x in jax.tree.leaves(_map.eval_shape(*arguments, *static)))
-            if jax.default_backend() == "cpu":
-                mend = "Use fewer points, or jppv.sweep with `output`."
-                require_memory(size * prod(points.shape) // prod(varying.shape) * dtype.itemsize, "This grid", mend)
+            if not traced or current_device().platform == "cpu":  # under a trace, an accelerator may hold only a shard
+                size *= prod(points.shape) // prod(varying.shape) * dtype.itemsize
+                require_memory(size, "This grid", "Use fewer points, or jppv.sweep with `output`.", current_device())
             d, valid = _map(*arguments, *static)
             if not traced and not valid.all():
                 points.fail(case, picks, np.unravel_index(np.argmin(valid), varying.shape), dtype)

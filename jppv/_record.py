@@ -27,6 +27,8 @@ def _describe(value: Any) -> Any:
     """A value, as JSON can hold it."""
     if value is None or isinstance(value, str | int | float):
         return value
+    if isinstance(value, type):
+        return value.__qualname__
     if isinstance(value, Column):
         return {"shape": value.shape, "values": value.about}
     if isinstance(value, Mapping):
@@ -40,7 +42,9 @@ def _describe(value: Any) -> Any:
     if is_distribution(value):
         return {"family": type(value).__name__, "parameters": _describe(jax.tree.leaves(value))}
     if dataclasses.is_dataclass(value):
-        fields = (field.name for field in dataclasses.fields(value) if field.repr)
+        fields = [field.name for field in dataclasses.fields(value) if field.repr]
+        if fields == ["value"]:  # a mere wrapper
+            return _describe(value.value)  # type: ignore[union-attr, attr-defined]
         return {"class": type(value).__name__} | {name: _describe(getattr(value, name)) for name in fields}
     return getattr(value, "__qualname__", type(value).__name__)
 

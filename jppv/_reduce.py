@@ -137,7 +137,7 @@ class Reduction:
             dim: size for dim, size in named.sizes.items() if dim not in self.grid.labels.dims
         }
         known, data = {**self.grid.labels.coords, **inner}, {}
-        for name in named.data_vars:
+        for name in map(str, named.data_vars):
             variable = named.variables[name]
             over = [dim for dim in sizes if dim in self.names and dim in (*self.order.dims, *variable.dims)]
             kept = [dim for dim in variable.dims if dim != _FIELD and dim not in over]

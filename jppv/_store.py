@@ -20,7 +20,6 @@ from filelock import FileLock, Timeout
 from zarr.codecs import BloscCodec
 
 from ._chunks import Corner
-from ._column import Column
 from ._dataset import FORMAT
 
 UNFINISHED = "jppv-unfinished"
@@ -144,15 +143,16 @@ class Store:
             array = group.create_array(name, shape=column.shape, dtype=column.dtype, **options)
             for start in range(0, len(column), _RUN):
                 array[start : start + _RUN] = np.asarray(column[start : start + _RUN])
-        for name, x in blank.data_vars.items():
-            words = x.dtype.kind in "OU"
+        for name in map(str, blank.data_vars):
+            x = blank.variables[name]
+            is_text = x.dtype.kind in "OU"
             group.create_array(
-                str(name),
+                name,
                 shape=tuple(shapes[name]),
-                dtype=str if words else x.dtype,
+                dtype=str if is_text else x.dtype,
                 chunks=tuple(block.get(dim, max(n, 1)) for dim, n in x.sizes.items()),
                 dimension_names=list(map(str, x.dims)),
-                compressors=BloscCodec(cname="lz4", clevel=1) if words or name in repeats else None,
+                compressors=BloscCodec(cname="lz4", clevel=1) if is_text or name in repeats else None,
                 fill_value=np.nan if x.dtype.kind == "f" else None,
             )
         with warnings.catch_warnings():
@@ -204,7 +204,7 @@ class Store:
             self.waiting.replace(self.path / _GROUP)
         shutil.rmtree(self.ledger, ignore_errors=True)
 
-    def dataset(self, long: Mapping[str, tuple[Any, Column]]) -> xr.Dataset:
+    def dataset(self, long: Mapping[str, Any]) -> xr.Dataset:
         """The finished store, read lazily. An index would load an axis that is `long`, so then there are none."""
         indexed = not any(dims == (name,) and len(column) > 4 * _RUN for name, (dims, column) in long.items())
         ds = xr.open_zarr(self.path, chunks=None, create_default_indexes=indexed)

@@ -48,8 +48,7 @@ def statistics(program: Pointwise, reduced: Axes, dtype: np.dtype, platform: str
 def _chunk_and_tile(job: Job, kernel: Summariser) -> tuple[Shape, Shape]:
     """These depend on neither cores nor devices, and so neither does the rounding of a mean."""
     program, shape, room = job.plan.program, job.varying.shape, job.devices.chunk_bytes()
-    # The statistics add many small operations to each tile, which a larger one spreads more thinly.
-    size = min(program.tile_points() * (2 if kernel.on_cpu else 1), _MOST_POINTS)
+    size = min(program.tile_points(), _MOST_POINTS)
     most = min(_MOST_TILES * size, _MOST_POINTS, int(room / max(bytes_per_point(job), 1e-9)))
     points = min(most, max(prod(shape) // STEADY_PARTS, size * (8 if kernel.on_cpu else 1)))
     inner, kept = window(kernel.reduced, shape), window(kernel.kept_axes(shape), shape)
@@ -85,7 +84,8 @@ def summarise(job: Job, reduced: Axes, origin: Shape, whole: Shape, advance: Adv
         found = {}
         for leaf, (own, kept) in enumerate(zip(kernel.own, kernel.kept)):
             if chunk.leads(constant[leaf]):
-                values, at = (x[(..., *(slice(chunk.seen[a], None) for a in kept))] for x in out[2 * leaf + 1 :][:2])
+                unseen: Any = (..., *(slice(chunk.seen[axis], None) for axis in kept))
+                values, at = out[2 * leaf + 1][unseen], out[2 * leaf + 2][unseen]
                 found[leaf] = summary = np.zeros((FIELDS, *values.shape[1:]))
                 summary[:2], summary[4] = values[:2], values[2]
                 summary[2:4] = sum((origin[axis] + chunk.starts[axis]) * strides[axis] for axis in own)

@@ -55,7 +55,7 @@ def in_tree(values: Any, identity: Any, combine: Callable[[Any, Any], Any]) -> A
         padding, size = [(0, 0, 0), (0, -size % rows, 0), (0, 0, 0)], -(-size // rows)
         leaves, structure = jax.tree.flatten(values)
         padded = (jax.lax.pad(x, fill, padding) for x, fill in zip(leaves, jax.tree.leaves(identity)))
-        folded = structure.unflatten(x.reshape(before, rows, size, after) for x in padded)
+        folded = jax.tree.unflatten(structure, [x.reshape(before, rows, size, after) for x in padded])
         values = jax.lax.reduce(folded, identity, combine, (1,))
     return values
 
@@ -86,9 +86,9 @@ def by_search(best: Summary, x: Float[Array, "a n b"], summed: Float[Array, "a n
         miss = jnp.where(x != x, at - _FAR, _FAR)  # a NaN ranks before every match
         hits = (jnp.where(x == low, at, miss), jnp.where(x == high, at, miss))
         found = in_tree(hits, (empty.low_at, empty.high_at), lambda a, b: tuple(map(jax.lax.min, a, b)))
-        values = (jnp.where(found[0] < 0, jnp.nan, value) for value in (low, high))
-        return merge(best, Summary(*values, *(first + (at & (_FAR - 1)) for at in found), total))
+        least, greatest = (jnp.where(found[0] < 0, jnp.nan, value) for value in (low, high))
+        low_at, high_at = (first + (at & (_FAR - 1)) for at in found)
+        return merge(best, Summary(least, greatest, low_at, high_at, total))._replace(total=None)
 
     settled = ((best.low <= low) & (best.high >= high) & (total == total)) | (best.low != best.low)
-    found = jax.lax.cond(settled.all(), lambda: best[:4], lambda: search()[:4])
-    return Summary(*found, total)
+    return jax.lax.cond(settled.all(), lambda: best._replace(total=None), search)._replace(total=total)

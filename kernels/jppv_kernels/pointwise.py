@@ -25,7 +25,7 @@ LANES = 32  # fewer points than this leave a CPU's vector units idle
 
 def current_device() -> Any:
     """The device that JAX computes on unless it is told otherwise."""
-    chosen = jax.config.jax_default_device
+    chosen = jax.default_device.value
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
@@ -216,5 +216,10 @@ def points_first(leaf: Any, along: Axes, shape: Shape) -> Any:
 def map_points(fn: Callable[..., Any], fixed: Any, mapped: Sequence[Array], axes: Sequence[Axes], shape: Shape) -> Any:
     """`fn(fixed, *point)` at every point of a grid, with the grid's axes first. Traceable and differentiable."""
     program = Pointwise(fn, fixed, mapped, axes)
-    leaves = program.run(shape, box(shape, program.tile_points()), program.share(program.constants, fixed), mapped)
+    # On an accelerator, tiles only bound the scratch memory, which is pointless if the result is larger still.
+    result = sum(x.size for x in program.shapes(shape))
+    whole = current_device().platform != "cpu" and program.scratch * prod(shape) <= result
+    leaves = program.run(
+        shape, shape if whole else box(shape, program.tile_points()), program.share(program.constants, fixed), mapped
+    )
     return program.unflatten(points_first(x, along, shape) for x, along in zip(leaves, program.out_axes))
