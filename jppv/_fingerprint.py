@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,14 +12,11 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from ._column import Column
 
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
-_COSMETIC = {"name", "debug_info", "ctx_mesh"}  # parameters of an operation that leave its result alone
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat2"}
 
 
 def of_values(*values: Any) -> str:
-    """The digest of nested containers of arrays, text and traced programs.
-
-    That of a program covers its operations and the data that it closes over, but not where it was defined.
-    """
+    """The digest of nested containers of arrays and text."""
     digest = hashlib.sha256()
     for token in _tokens(values):
         data = token.encode() if isinstance(token, str) else token
@@ -35,9 +32,9 @@ def plain(array: Any) -> np.ndarray:
 
 
 def _tokens(value: Any) -> Iterator[Any]:
-    if isinstance(value, ClosedJaxpr | Jaxpr):
-        yield from _tokens(list(getattr(value, "consts", ())))
-        yield from _operations(value.jaxpr if isinstance(value, ClosedJaxpr) else value)
+    if isinstance(value, ClosedJaxpr | Jaxpr):  # whose arguments count by position
+        jaxpr = value.jaxpr if isinstance(value, ClosedJaxpr) else value
+        yield from _tokens(_outputs(value, [f"{i} {v.aval.str_short()}" for i, v in enumerate(jaxpr.invars)]))
     elif isinstance(value, Column):
         yield f"{value.about} {value.positions}"
     elif isinstance(value, Mapping):
@@ -56,18 +53,43 @@ def _tokens(value: Any) -> Iterator[Any]:
         yield "function" if callable(value) and not isinstance(value, type) else _ADDRESS.sub("", repr(value))
 
 
-def _operations(jaxpr: Jaxpr) -> Iterator[Any]:
-    # JAX's own text would do, but for leaving out constants and naming subprograms by what its caches happen to hold.
-    numbers: dict[Any, int] = {}
+def of_program(traced: ClosedJaxpr, arguments: Sequence[Any]) -> str:
+    """The digest of what a program computes from arguments like these, and from the data that it closes over.
 
-    def refer(variables: Any) -> list[Any]:
-        return [
-            (v.aval.str_short(), plain(v.val)) if isinstance(v, Literal) else numbers.setdefault(v, len(numbers))
-            for v in variables
-        ]
+    Each value's digest is that of its operation and its operands' digests. So it owes nothing to names, to JAX's
+    caches, or to the order of arguments and statements, which NumPyro's distributions leave to Python's hash seed.
+    """
+    return of_values(_outputs(traced, [of_values(argument) for argument in arguments]))
 
-    yield from _tokens([refer(jaxpr.constvars), refer(jaxpr.invars), [v.aval.str_short() for v in jaxpr.invars]])
+
+def _outputs(program: Any, arguments: Sequence[str]) -> list[str]:
+    jaxpr = program.jaxpr if isinstance(program, ClosedJaxpr) else program
+    known = dict(zip(jaxpr.constvars, map(of_values, getattr(program, "consts", ())))) | dict(
+        zip(jaxpr.invars, arguments)
+    )
+
+    def read(variables: Any) -> list[str]:
+        return [of_values(v.aval.str_short(), plain(v.val)) if isinstance(v, Literal) else known[v] for v in variables]
+
     for eqn in jaxpr.eqns:
-        parameters = sorted((name, x) for name, x in eqn.params.items() if name not in _COSMETIC)
-        yield from _tokens([eqn.primitive.name, refer(eqn.invars), refer(eqn.outvars), parameters])
-    yield from _tokens(refer(jaxpr.outvars))
+        known |= zip(eqn.outvars, _apply(eqn, read(eqn.invars)))
+    return read(jaxpr.outvars)
+
+
+def _apply(eqn: Any, operands: list[str]) -> list[str]:
+    name, given = eqn.primitive.name, eqn.params
+    inner = [x for x in given.values() if isinstance(x, ClosedJaxpr | Jaxpr)]
+    what: Any
+    if name in _CALLS and len(inner) == 1 and len(getattr(inner[0], "jaxpr", inner[0]).invars) == len(operands):
+        return _outputs(inner[0], operands)
+    if name == "cond":
+        what = operands[0], [_outputs(branch, operands[1:]) for branch in given["branches"]]
+    elif name == "while":
+        first, second = given["cond_nconsts"], given["cond_nconsts"] + given["body_nconsts"]
+        state = [of_values("state", i, start) for i, start in enumerate(operands[second:])]
+        test, body = operands[:first] + state, operands[first:second] + state
+        what = state, _outputs(given["cond_jaxpr"], test), _outputs(given["body_jaxpr"], body)
+    else:
+        what = operands, sorted((key, value) for key, value in given.items() if key != "name")
+    digest = of_values(name, what)
+    return [f"{digest} {i}" for i in range(len(eqn.outvars))]

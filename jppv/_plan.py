@@ -14,7 +14,7 @@ from jppv_kernels.pointwise import Pointwise
 from ._column import Column
 from ._devices import Devices
 from ._evaluate import Varying
-from ._fingerprint import of_values
+from ._fingerprint import of_program
 from ._precision import computing_in, unshared
 
 
@@ -30,7 +30,7 @@ class Plan:
 class Job(NamedTuple):
     """A plan with the values to run it on, and where.
 
-    A job with a `digest` of its program is one that may be resumed, so its chunks do not depend on the machine's size.
+    A job with a `digest` of its program and values may be resumed, so its chunks do not depend on the machine's size.
     """
 
     plan: Plan
@@ -111,5 +111,5 @@ def prepare(
             for x, along in zip(varying.arrays, varying.axes)
         )
         arguments = (fn, options, dtype, structure, abstract(leaves), varying.names, points, varying.axes)
-        found = of_values(_trace(*arguments).traced) if digest else None
+        found = of_program(_trace(*arguments).traced, [*leaves, *varying.names]) if digest else None
         return Job(_plan(found, devices.platform, *arguments), fixed, varying, dtype, devices, found)

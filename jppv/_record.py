@@ -8,7 +8,6 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
-import jax
 import numpy as np
 
 import jppv
@@ -18,7 +17,7 @@ from ._dataset import FORMAT
 from ._fingerprint import plain
 from ._grid import Grid
 from ._model import Model
-from ._priors import is_distribution
+from ._priors import is_distribution, parameters
 
 _LISTED = 100  # numbers, beyond which an array is recorded by its shape and ends
 
@@ -40,7 +39,7 @@ def _describe(value: Any) -> Any:
             return array.tolist()
         return {"shape": array.shape, "first": array.item(0), "last": array.item(-1)}
     if is_distribution(value):
-        return {"family": type(value).__name__, "parameters": _describe(jax.tree.leaves(value))}
+        return {"family": type(value).__name__, **_describe(parameters(value))}
     if dataclasses.is_dataclass(value):
         fields = [field.name for field in dataclasses.fields(value) if field.repr]
         if fields == ["value"]:  # a mere wrapper

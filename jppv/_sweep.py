@@ -120,9 +120,10 @@ def annotated_sweep(
 
         blank = work.blank()
         attrs["jppv_fingerprint"] = of_values(
-            [attrs["jppv_format"], attrs["jppv_seed"], dtype.name, sorted(names), jax.tree.leaves(model)],
+            [attrs["jppv_format"], attrs["jppv_seed"], dtype.name, sorted(names), attrs["jppv_inputs"]],
+            sorted(map(of_values, jax.tree.leaves(model))),
             [points.labels.dims, points.labels.coords, model.labels.coords, points.varying],
-            [(case.job.digest, jax.tree.leaves(case.job.fixed)) for case in found],
+            [case.job.digest for case in found],
             [blank.attrs, {name: (x.dims, x.shape, x.dtype.str) for name, x in blank.variables.items()}],
         )
         return fill(work, blank, store, attrs, annotate, advance, overwrite=overwrite, shared=shared)

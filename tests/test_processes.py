@@ -146,3 +146,27 @@ def compare_devices():
         one = jppv.sweep(model, points, reduce=names, devices=jax.devices()[1])
         xr.testing.assert_allclose(jppv.sweep(model, points, reduce=names), one, rtol=1e-14, atol=1e-15)
     assert used == {tuple(jax.devices()), (jax.devices()[1],), (jax.devices()[0],)}
+
+
+def test_a_fingerprint_is_the_same_under_any_hash_seed(start, tmp_path, monkeypatch):
+    """NumPyro orders a distribution's arrays by their names' hashes, and these two seeds order them differently."""
+    pair = []
+    for seed in "12":
+        monkeypatch.setenv("PYTHONHASHSEED", seed)
+        pair.append(start("-c", f"import tests.test_processes as t; t.write_fingerprints({str(tmp_path / seed)!r})"))
+    assert [process.wait(240) for process in pair] == [0, 0]
+    assert (tmp_path / "1").read_text() == (tmp_path / "2").read_text()
+    assert len(set((tmp_path / "1").read_text().split())) == 3
+
+
+def write_fingerprints(file):
+    import numpyro.distributions as dist
+
+    import jppv
+    from jppv import _resume
+
+    from .helpers import schools
+
+    _resume.fill = lambda work, blank, path, attrs, *_, **__: attrs["jppv_fingerprint"]
+    priors = dist.HalfCauchy(5.0), dist.Gamma(2.0, 3.0), dist.Gamma(3.0, 2.0)
+    Path(file).write_text(" ".join(jppv.sweep(schools(tau_prior=x), {"n": [1, 2]}, store="unused") for x in priors))

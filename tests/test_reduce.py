@@ -24,7 +24,7 @@ AWKWARD = [0.0, 1.0, 1.0, -2.0, np.inf, -np.inf, np.nan]
 @given(
     shape=st.tuples(*[st.integers(2, 45)] * 3),
     names=st.lists(st.sampled_from(AXES), min_size=1, unique=True),
-    tile=st.sampled_from([32, 96]),
+    tile=st.sampled_from([32, 480]),
     chunk=st.sampled_from([2**12, 2**16]),
 )
 def test_any_axes_of_any_shape_in_any_chunks(shape, names, tile, chunk):
@@ -38,7 +38,7 @@ def test_any_axes_of_any_shape_in_any_chunks(shape, names, tile, chunk):
 
 @pytest.mark.parametrize("names", [["i"], ["j"], ["i", "j"]])
 def test_ties_nans_and_infinities(names, monkeypatch):
-    shrink(monkeypatch, 32, 2**12)
+    shrink(monkeypatch, 320, 2**12)
     grid = {"i": range(131), "j": range(37)}
     for seed, chances in enumerate([[3, 3, 3, 3, 0, 0, 0], [50, 50, 50, 50, 1, 1, 1], [0, 0, 0, 0, 1, 0, 0]]):
         table = np.random.default_rng(seed).choice(AWKWARD, (131, 37), p=np.divide(chances, sum(chances)))

@@ -12,6 +12,8 @@ from jax import Array
 from .extremes import ROWS, Summary, by_search, in_one_pass, in_tree, nothing
 from .pointwise import LANES, Axes, Pointwise, Shape, box, counts, cut, in_tiles, window, zeros
 
+_SEARCHED = 128  # values, beyond which a CPU gains by looking for positions apart
+
 
 def _flatten(index: Sequence[Array], along: Axes, shape: Shape) -> Array:
     return sum((index[a] * prod(window(along[i + 1 :], shape)) for i, a in enumerate(along)), jnp.int32(0))
@@ -102,7 +104,9 @@ class Summariser:
             x = summed = x.astype(self.dtype)
             if seen is not None or any(shape[a] % tile[a] for a in own):
                 summed = jnp.where(jax.lax.broadcasted_iota("int32", x.shape, 1) >= _flatten(stale, own, tile), x, 0)
-            s = (by_search if self.on_cpu else in_one_pass)(old, x, summed, _flatten(starts, own, shape))
+            s = (by_search if self.on_cpu and x.size > _SEARCHED else in_one_pass)(
+                old, x, summed, _flatten(starts, own, shape)
+            )
             if others := [tile[a] - stale[a] for a in self.reduced if a not in own]:
                 repeats: Any = prod(others)
                 s = s._replace(total=jnp.where(repeats > 0, s.total * repeats.astype(self.dtype), 0))
