@@ -44,6 +44,7 @@ def solve(
     )
 
 
+@jax.default_matmul_precision("highest")  # for users' functions too: TF32 would spoil the small terms
 def evaluate(model: Model, key: Array | None, dtype: np.dtype, evidence: bool = False) -> tuple[Decomposition, Array]:
     """The decomposition over the model's batch, and where it is valid. Elsewhere its values mean nothing."""
     model = model.replace(
