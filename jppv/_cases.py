@@ -8,7 +8,7 @@ import xarray as xr
 
 from . import _stream
 from ._chunks import Advance, Corner
-from ._collect import collector
+from ._collect import Collector
 from ._grid import Grid, cut_varying
 from ._model import Model
 from ._plan import Job
@@ -41,13 +41,13 @@ class Cases:
     def blank(self) -> xr.Dataset:
         """A result of zeros with at most two positions along each axis, to read names and types from."""
         programs = [case.job.plan.program for case in self.all.values()]
-        return collector(self.grid.cut(self.grid.start(2)), self.model, programs, default=self.default).dataset()
+        return Collector(self.grid.cut(self.grid.start(2)), self.model, programs, default=self.default).dataset()
 
     def compute(self, corner: Corner | None, advance: Advance) -> xr.Dataset:
         """The result over a box, without the grid's coordinates; or with them, over the whole grid."""
         grid = self.grid.loaded() if corner is None else self.grid.cut(corner)
         cases, inner = list(self.within(corner or self.grid.start())), self.grid.rest(corner or self.grid.start())
-        result = collector(grid, self.model, [case.job.plan.program for _, case in cases], default=self.default)
+        result = Collector(grid, self.model, [case.job.plan.program for _, case in cases], default=self.default)
         for picks, case in cases:
             job, writers = cut_job(case.job, inner), result.writers(case.job.plan.program, picks)
             if (index := _stream.run(job, writers, advance, keeps=result.keeps)) is not None:

@@ -45,10 +45,10 @@ def _collect_rarely() -> None:
     atexit.register(gc.freeze)
 
 
-def _compile_quickly() -> None:
+def _compile_quickly(model: "jppv.Model") -> None:
     import jax
 
-    jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_disable_most_optimizations", not model.fits)
 
 
 @app.command()
@@ -64,9 +64,34 @@ def decompose(
     from ._config import load
     from ._export import as_csv, as_json
 
-    _compile_quickly()
-    d = jppv.decompose(load(config, data).model)
+    model = load(config, data).model
+    _compile_quickly(model)
+    d = jppv.decompose(model)
     print({Format.table: str, Format.json: as_json, Format.csv: as_csv}[format](d))  # type: ignore[operator]
+
+
+@app.command()
+def sensitivity(
+    config: ConfigFile,
+    data: DataFile = None,
+    wrt: Annotated[
+        list[str] | None, typer.Option(metavar="INPUT", help="Repeatable. By default, every single number.")
+    ] = None,
+    format: Annotated[Format, typer.Option(help="A table for people, or every term for programs.")] = Format.table,
+) -> None:
+    """Show how much each term depends on each input: derivatives and elasticities.
+
+    Example: jppv sensitivity configs/eight_schools.toml --wrt prior_sd --wrt tau_prior.scale
+    """
+    from ._config import load
+    from ._export import derivatives_as_csv, derivatives_as_json, single_numbers
+
+    model = load(config, data).model
+    _compile_quickly(model)
+    found = jppv.sensitivity(model, wrt or single_numbers(model))
+    # The table is for one prediction. A batch comes as rows.
+    table = derivatives_as_csv if found.value.total.ndim else str
+    print({Format.table: table, Format.json: derivatives_as_json, Format.csv: derivatives_as_csv}[format](found))  # type: ignore[operator]
 
 
 def _join_processes(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
@@ -112,7 +137,7 @@ def sweep(
         _join_processes(coordinator, processes, process_id)
     job = ConfiguredSweep(config, load(config, data), reduce, dtype and dtype.value)
     if job.points < _FEW_POINTS:
-        _compile_quickly()
+        _compile_quickly(job.config.model)
     if report := job.run(out, overwrite=overwrite):
         print(report)
 

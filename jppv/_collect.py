@@ -22,6 +22,7 @@ from ._layout import ZERO, Layout, all_columns
 from ._limits import require_memory
 from ._model import Model
 from ._stream import Writer
+from ._views import View
 
 _HUGE_PAGE = 2**21
 _WIDE = 64  # numbers a point from which they, and not the points, make the longer contiguous run
@@ -42,7 +43,7 @@ def _batch(program: Pointwise, model: Model) -> tuple[Shape, Labels]:
     return batch.shape, Labels(batch.labels.dims, {**batch.labels.coords, **model.labels.coords}).fit(batch.shape)
 
 
-def _leaves(program: Pointwise) -> Any:
+def _views(program: Pointwise) -> list[View]:
     """The function's result, less its flag of validity, with a `Leaf` for each array."""
     leaves = (
         Leaf(i - 1, x.shape, x.dtype, along) for i, (x, along) in enumerate(zip(program.outputs, program.out_axes))
@@ -115,47 +116,36 @@ def _places(layout: Layout, widths: tuple[int, ...]) -> list[tuple[Any, Any]]:
     return places
 
 
-class Collector(ABC):
-    """Arrays for a sweep's results, allocated only once they are known to fit."""
+class _Part(ABC):
+    """Arrays for one view of a sweep's results."""
 
     def __init__(
-        self,
-        grid: Grid,
-        stores: dict[str, Store],
-        more: Sequence[Store] = (),
-        overhead: int = 0,
-        *,
-        dense: bool = False,
+        self, grid: Grid, stores: dict[str, Store], more: Sequence[Store] = (), *, dense: bool = False
     ) -> None:
-        self.grid, self.stores = grid, stores
+        self.grid, self.stores, self.every, self.dense = grid, stores, (*stores.values(), *more), dense
         self.keeps = not grid.choices  # whether each store has one source, which it could simply keep
-        size = overhead + sum(store.nbytes for store in (*stores.values(), *more))
-        require_memory(
-            size, f"A grid of {prod(grid.shape):,} points", "Use fewer points, `output`, `reduce` or `store`."
-        )
-        for store in (*stores.values(), *more):
-            store.allocate(touch=dense)
+        self.nbytes = sum(store.nbytes for store in self.every)
 
     def _whole_writers(self, leaves: Mapping[str, Leaf], picks: dict[int, int]) -> dict[int, Writer]:
         return {x.number: self.stores[name].writer(x, picks) for name, x in leaves.items()}
 
     @abstractmethod
-    def writers(self, program: Pointwise, picks: dict[int, int]) -> list[Writer]:
-        """One writer for each of the program's outputs."""
+    def writers(self, content: Any, picks: dict[int, int]) -> dict[int, Writer]:
+        """One writer for each of the view's leaves, by its number."""
 
     @abstractmethod
     def dataset(self) -> xr.Dataset:
         """The result, once it is filled."""
 
 
-class EveryTerm(Collector):
+class EveryTerm(_Part):
     """The default result."""
 
-    def __init__(self, grid: Grid, model: Model, programs: Sequence[Pointwise]) -> None:
-        cases = [_leaves(program) for program in programs]
+    def __init__(self, grid: Grid, views: Sequence[View], inner: Labels) -> None:
+        cases = [view.content for view in views]
         require_alike(cases)
-        self.example, (batch, inner) = cases[0], _batch(programs[0], model)
-        self.labels = grid.labels.then(inner)
+        self.example, batch = cases[0], cases[0].total.shape
+        self.labels = grid.labels.then(inner).then(Labels(views[0].dims))
         self.columns = all_columns(self.example.layout)
         stores = {
             name: Store(grid, [_dataset.summaries(d)[name] for d in cases], batch)
@@ -168,13 +158,11 @@ class EveryTerm(Collector):
             self.terms = [Store(grid, parts, batch, parts[0].shape[-1]) for parts in zip(*(d.parts for d in cases))]
         else:
             self.terms = [Store(grid, [part for d in cases for part in d.parts], batch, len(self.columns))]
-        super().__init__(
-            grid, stores, self.terms, len(self.columns) * _dataset.LABEL_BYTES, dense=ZERO not in self.columns
-        )
+        super().__init__(grid, stores, self.terms, dense=ZERO not in self.columns)
+        self.nbytes += len(self.columns) * _dataset.LABEL_BYTES
         self.keeps &= self.by_part
 
-    def writers(self, program: Pointwise, picks: dict[int, int]) -> list[Writer]:
-        d = _leaves(program)
+    def writers(self, d: Any, picks: dict[int, int]) -> dict[int, Writer]:
         writers = self._whole_writers(_dataset.summaries(d), picks)
         for index, part in enumerate(d.parts):
             if self.by_part:
@@ -182,7 +170,7 @@ class EveryTerm(Collector):
             else:
                 places = _places(d.layout, tuple(part.shape[-1] for part in d.parts))
                 writers[part.number] = self.terms[0].writer(part, picks, *places[index])
-        return [writers[number] for number in sorted(writers)]
+        return writers
 
     def dataset(self) -> xr.Dataset:
         values = {name: store.whole()[0] for name, store in self.stores.items()}
@@ -196,34 +184,57 @@ class EveryTerm(Collector):
         return _dataset.assemble(self.example, self.labels, values, terms)
 
 
-class Output(Collector):
+class Output(_Part):
     """What the user's `output` returns. Its own axes are named after the batch's, or else after the variable."""
 
-    def __init__(self, grid: Grid, model: Model, programs: Sequence[Pointwise]) -> None:
-        cases = [_leaves(program) for program in programs]
+    def __init__(self, grid: Grid, views: Sequence[View], batch: Shape, inner: Labels) -> None:
+        cases, self.dims = [view.content for view in views], views[0].dims
         for case in cases:
             if not isinstance(case, Mapping) or not all(isinstance(leaf, Leaf) for leaf in case.values()):
                 raise ValueError('`output` must return a dict of arrays, such as {"share": d.share("mu")}.')
         if len({tuple((name, leaf.shape) for name, leaf in case.items()) for case in cases}) > 1:
             raise ValueError("`output` must return the same names and shapes for every value of a labelled axis.")
-        self.batch, self.inner = _batch(programs[0], model)
+        self.batch, self.inner = batch, inner
         stores = {name: Store(grid, [case[name] for case in cases], leaf.shape) for name, leaf in cases[0].items()}
         super().__init__(grid, stores)
 
-    def writers(self, program: Pointwise, picks: dict[int, int]) -> list[Writer]:
-        writers = self._whole_writers(_leaves(program), picks)
-        return [writers[number] for number in sorted(writers)]
+    def writers(self, content: Any, picks: dict[int, int]) -> dict[int, Writer]:
+        return self._whole_writers(content, picks)
 
     def dataset(self) -> xr.Dataset:
         data, labels = {}, self.grid.labels
         for name, store in self.stores.items():
-            batch = self.inner.dims if store.core[: len(self.batch)] == self.batch else ()
-            own = (f"{name}_{axis}" for axis in range(len(store.core) - len(batch)))
-            data[name] = ((*self.grid.labels.dims, *batch, *own), store.whole()[0])
+            core = store.core[: len(store.core) - len(self.dims)]
+            batch = self.inner.dims if core[: len(self.batch)] == self.batch else ()
+            own = (f"{name}_{axis}" for axis in range(len(core) - len(batch)))
+            data[name] = ((*self.grid.labels.dims, *batch, *own, *self.dims), store.whole()[0])
             labels = self.grid.labels.then(self.inner) if batch else labels
         return _dataset.labelled(data, labels, {})
 
 
-def collector(grid: Grid, model: Model, programs: Sequence[Pointwise], *, default: bool) -> Collector:
-    """Room for these programs' results over the grid."""
-    return (EveryTerm if default else Output)(grid, model, programs)
+class Collector:
+    """Room for these programs' results over the grid, allocated only once it is known to fit."""
+
+    def __init__(self, grid: Grid, model: Model, programs: Sequence[Pointwise], *, default: bool) -> None:
+        (batch, inner), cases = _batch(programs[0], model), [_views(program) for program in programs]
+        if len({tuple(view.pattern for view in views) for views in cases}) > 1:
+            raise ValueError("Some values of a labelled axis give exact results and some estimates. Sweep each alone.")
+        self.patterns = [view.pattern for view in cases[0]]
+        self.parts = [
+            EveryTerm(grid, views, inner) if default else Output(grid, views, batch, inner) for views in zip(*cases)
+        ]
+        self.keeps = all(part.keeps for part in self.parts)
+        mend = "Use fewer points, `output`, `reduce` or `store`."
+        require_memory(sum(part.nbytes for part in self.parts), f"A grid of {prod(grid.shape):,} points", mend)
+        for part in self.parts:
+            for store in part.every:
+                store.allocate(touch=part.dense)
+
+    def writers(self, program: Pointwise, picks: dict[int, int]) -> list[Writer]:
+        """One writer for each of the program's outputs."""
+        found = [part.writers(view.content, picks) for part, view in zip(self.parts, _views(program))]
+        return [writer for writers in found for _, writer in sorted(writers.items())]
+
+    def dataset(self) -> xr.Dataset:
+        """The result, once it is filled."""
+        return _dataset.joined(self.patterns, [part.dataset() for part in self.parts])

@@ -60,7 +60,7 @@ class ConfiguredSweep:
         return ds.assign_attrs(jppv_version=jppv.__version__, jppv_config=self.config.text)
 
     def _sweep(self, store: Path | None, overwrite: bool) -> xr.Dataset:
-        options = (self.reduce, store, overwrite, self.dtype, None, None, self._annotate)
+        options = (self.reduce, self.config.sweep.get("wrt"), store, overwrite, self.dtype, None, None, self._annotate)
         return annotated_sweep(self.config.model, self.grid, None, *options)
 
     def run(self, out: Path, *, overwrite: bool) -> str:

@@ -1,9 +1,9 @@
 """A `Decomposition` as an `xarray.Dataset`, and back."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import lru_cache
-from math import prod
 from typing import Any
 
 import jax
@@ -16,8 +16,10 @@ from ._labels import Labels, labels_of
 from ._layout import Dense, all_columns, term_labels
 from ._limits import require_memory
 from ._results import Story
+from ._views import DEVIATIONS, of_decomposition
 
 FORMAT = 1
+_WHOLE = ("predictive_mean", "total", "residual")
 LABEL_BYTES = 150  # about what one term's label takes
 
 
@@ -58,12 +60,28 @@ def labelled(data: dict[str, Any], labels: Labels, coords: dict[str, Any]) -> xr
     return xr.Dataset(data, {**labels.coords, **coords})
 
 
+def joined(patterns: Sequence[str], views: Sequence[xr.Dataset]) -> xr.Dataset:
+    """The first view's Dataset, with the others' variables under their patterns of names."""
+    others = {
+        pattern.format(name): x.variable for pattern, ds in zip(patterns[1:], views[1:]) for name, x in ds.items()
+    }
+    for name in others.keys() & views[0].keys():
+        raise ValueError(f"{name!r} names both an output and a derivative. Rename the output.")
+    return views[0].assign(others) if others else views[0]
+
+
 def to_dataset(d: Decomposition) -> xr.Dataset:
     """See `Decomposition.to_xarray`."""
-    d, shape = jax.tree.map(np.asarray, d), np.shape(d.total)
-    columns = all_columns(d.layout)
-    require_memory(len(columns) * (16 * prod(shape) + LABEL_BYTES), "The Dataset", "Convert a smaller batch.")
-    return assemble(d, d.labels.fit(shape), summaries(d), np.moveaxis(d.take(columns), -1, 0))
+    labels, columns = d.labels.fit(np.shape(d.total)), all_columns(d.layout)
+    views = of_decomposition(jax.tree.map(np.asarray, d))
+    size = sum(view.content.total.size for view in views)
+    require_memory(len(columns) * (16 * size + LABEL_BYTES), "The Dataset", "Convert a smaller batch.")
+    found = [
+        assemble(x, labels.then(Labels(view.dims)), summaries(x), np.moveaxis(x.take(columns), -1, 0))
+        for view in views
+        for x in [view.content]
+    ]
+    return joined([view.pattern for view in views], found)
 
 
 def from_dataset(ds: xr.Dataset) -> Decomposition:
@@ -77,30 +95,39 @@ def from_dataset(ds: xr.Dataset) -> Decomposition:
     about = json.loads(ds.attrs["jppv_decomposition"])
     variables = tuple(about["variables"])
     index, separate = term_index(variables), is_separate(variables)
-    needed = ("predictive_mean", "total", "residual", *(index if separate else ["terms"]))
+    needed = [*_WHOLE, *(index if separate else ["terms"])]
+    needed += [DEVIATIONS.format(name) for name in needed if "draws" in about["measures"]]
     if lost := [name for name in needed if name not in ds]:
         raise ValueError(f"This Dataset has lost {lost[0]!r}. Keep every variable, and select along the grid only.")
     dims = tuple(map(str, ds["total"].dims))
 
-    def read(name: str) -> np.ndarray:
-        return ds.variables[name].transpose(*dims).values[()]
+    def read(name: str, *own: str) -> np.ndarray:
+        return ds.variables[name].transpose(*dims, *own).values[()]
 
-    if separate:
-        parts = tuple(read(label)[..., None] for label in index)
-    elif "term" not in ds.dims or not index.isin(ds.indexes["term"]).all():
+    def terms(pattern: str, *own: str) -> tuple[np.ndarray, ...]:
+        if separate:
+            return tuple(read(pattern.format(label), *own)[..., None] for label in index)
+        found = ds[pattern.format("terms")]
+        return (
+            (found if np.array_equal(ds["term"], index) else found.sel(term=index))
+            .transpose(*dims, *own, "term")
+            .values,
+        )
+
+    if not separate and ("term" not in ds.dims or not index.isin(ds.indexes["term"]).all()):
         raise ValueError("This Dataset has lost some of its terms. Select along the grid only.")
-    else:
-        terms = ds["terms"] if np.array_equal(ds["term"], index) else ds["terms"].sel(term=index)
-        parts = (terms.transpose(*dims, "term").values,)
+    deviations = None
+    if "draws" in about["measures"]:
+        whole = [read(DEVIATIONS.format(name), "deviation")[..., None] for name in _WHOLE]
+        deviations = np.concatenate([*whole, *terms(DEVIATIONS, "deviation")], axis=-1)
     return Decomposition(
         variables,
-        mean=read("predictive_mean"),
-        total=read("total"),
-        residual=read("residual"),
-        parts=parts,
+        *map(read, _WHOLE),
+        parts=terms("{}"),
         layout=Dense(len(variables)),
         story=Story(tuple(about["order"]), tuple(about["phrases"]), about["residual"]),
         method=about["method"],
         measures={name: read(name) for name in about["measures"] if name in ds},
         labels=labels_of(ds, dims),
+        deviations=deviations,
     )

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any, NoReturn
 
-import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
@@ -83,17 +82,9 @@ def fail(model: Model, dtype: np.dtype, where: str = "") -> NoReturn:
     raise ValueError(where + message) from None
 
 
-class Batch(eqx.Module):
-    """The shape and labels of a decomposition's batch, as a pytree with no leaves."""
-
-    shape: tuple[int, ...] = eqx.field(static=True)
-    labels: Labels = eqx.field(static=True)
-
-
-def checked(model: Model, key: Array | None, dtype: np.dtype, output: Any) -> tuple[Array, Any, Batch]:
-    """Whether a whole batch is valid, its decomposition or `output` of that, and its shape."""
+def _checked(model: Model, key: Array | None, dtype: np.dtype, _: None) -> tuple[Array, Decomposition]:
     d, valid = evaluate(model, key, dtype)
-    return valid.all(), d if output is None else output(d), Batch(d.total.shape, d.labels)
+    return valid.all(), d
 
 
 def _require_room(shapes: Iterable[Any], dtype: np.dtype) -> None:
@@ -102,7 +93,7 @@ def _require_room(shapes: Iterable[Any], dtype: np.dtype) -> None:
 
 def _batch(model: Model, key: Array | None, dtype: np.dtype) -> Decomposition:
     batch = batched_inputs(model)
-    job = prepare(checked, None, model.replace({}, labels=_UNLABELLED), key, batch, dtype, one_device())
+    job = prepare(_checked, None, model.replace({}, labels=_UNLABELLED), key, batch, dtype, one_device())
     program = job.plan.program
     shapes = program.shapes(batch.shape)[1:]
     _require_room(shapes, dtype)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable
 from functools import wraps
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from math import factorial, prod
 from statistics import NormalDist
 from types import ModuleType
@@ -179,7 +179,7 @@ class Decomposition(eqx.Module):
         terms, total = np.asarray(self.take(columns)), np.asarray(self.total)[..., None]
         error = np.asarray(self.measures["error"] * self.explained()) if "error" in self.measures else np.zeros(())
         error = error[..., None] + 2 * np.asarray(self.stderr(lambda d: d.take(columns) - share * d.total[..., None]))
-        certain = terms == 0 if self.deviations is None else columns == ZERO
+        certain = (terms == 0) & (np.asarray(self.stderr(lambda d: d.take(columns))) == 0)
         below = certain | (terms + error < share * total)
         return tuple(
             Term(self.variables[variable[e]], tuple(v for i, v in enumerate(self.variables) if given[e] >> i & 1))
@@ -206,10 +206,14 @@ class Decomposition(eqx.Module):
     def moved(self, way: Any) -> "Decomposition":
         """An estimate, moved by one of its deviations."""
         assert self.deviations is not None
-        step, widths = self.deviations[..., way, :], [part.shape[-1] for part in self.parts]
-        parts = (part + step[..., 3 + end - width : 3 + end] for part, width, end in zip(self.parts, widths, accumulate(widths)))
+        step = self.deviations[..., way, :]
+        parts = (part + step[..., 3 + start : 3 + end] for part, (start, end) in zip(self.parts, self.spans()))
         mean, total, residual = (x + step[..., i] for i, x in enumerate((self.mean, self.total, self.residual)))
         return dataclasses.replace(self, mean=mean, total=total, residual=residual, parts=tuple(parts))
+
+    def spans(self) -> list[tuple[int, int]]:
+        """The columns that each of the parts holds."""
+        return list(pairwise(accumulate((part.shape[-1] for part in self.parts), initial=0)))
 
     def to_xarray(self) -> "xr.Dataset":
         """A Dataset laid out as a default sweep's: `ds["mu|nu"]` is T(mu | nu)."""

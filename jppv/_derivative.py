@@ -68,12 +68,12 @@ class Derivative(eqx.Module):
         """Of T(`name` | `given`) over the total."""
         share, total = (x[(None,) * self._rank] for x in (self.value.share(name, given), self.value.total))
         change = self.slope.term(name, given) - share * self.slope.total
-        return self._shown(change / (total + (total == 0).astype(total.dtype)), self.value.share(name, given))
+        return self.shown(change / (total + (total == 0).astype(total.dtype)), self.value.share(name, given))
 
     def expansion(self, order: str | Iterable[Names] | None = None) -> Expansion:
         """Of one order's terms."""
         value, slope = self.value.expansion(order), self.slope.expansion(order)
-        return jax.tree.map(self._shown, slope, value)
+        return jax.tree.map(self.shown, slope, value)
 
     def stderr(self, fn: Callable[["Derivative"], Any]) -> Any:
         """The Monte Carlo standard error of `fn(self)`. Zero from exact engines."""
@@ -87,9 +87,10 @@ class Derivative(eqx.Module):
         return self.slope.total.ndim - self.value.total.ndim
 
     def _linear(self, member: Callable[[Decomposition], Values]) -> Values:
-        return self._shown(member(self.slope), member(self.value))
+        return self.shown(member(self.slope), member(self.value))
 
-    def _shown(self, slope: Values, value: Values) -> Values:
+    def shown(self, slope: Values, value: Values) -> Values:
+        """A member of `slope`, with the input's axes last and if need be relative to the same member of `value`."""
         slope = slope.transpose((*range(self._rank, slope.ndim), *range(self._rank)))
         return elasticity(slope, value, self.at, self._rank) if self.relative else slope[()]
 
@@ -102,7 +103,9 @@ class Sensitivities(dict[str, Any]):
     them to standard errors; without it, each entry is a `Derivative`, which has a method for those.
     """
 
-    def __init__(self, slopes: dict[str, Any], value: Any, elasticity: dict[str, Any], stderr: dict[str, Any] | None) -> None:
+    def __init__(
+        self, slopes: dict[str, Any], value: Any, elasticity: dict[str, Any], stderr: dict[str, Any] | None
+    ) -> None:
         super().__init__(slopes)
         self.value, self.elasticity, self.stderr = value, elasticity, stderr
 

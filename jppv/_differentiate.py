@@ -10,7 +10,7 @@ from jax import Array
 
 from ._decomposition import Decomposition
 from ._domains import as_numbers
-from ._evaluate import evaluate, nan_unless
+from ._evaluate import evaluate
 from ._jacobian import jacobian
 from ._keywords import Fixed
 from ._model import Model
@@ -34,8 +34,12 @@ def read_wrt(model: Model, wrt: Names | None) -> tuple[Model, tuple[str, ...]]:
         value = model.input(source)
         value = value.value if isinstance(value, Fixed) and type(value.value) is int else value
         if model.is_index(source) or not (hasattr(value, "dtype") or isinstance(value, int | float)):
-            raise ValueError(f"`{source}` is {'an index' if hasattr(value, 'dtype') else 'not set to a number'}, so it has no derivative.")
-        floats[source] = value if hasattr(value, "dtype") and is_float(value) else as_numbers(source, np.asarray(value, float))
+            raise ValueError(
+                f"`{source}` is {'an index' if hasattr(value, 'dtype') else 'not set to a number'}, so it has no derivative."
+            )
+        floats[source] = (
+            value if hasattr(value, "dtype") and is_float(value) else as_numbers(source, np.asarray(value, float))
+        )
     return model.replace(floats), tuple(names)
 
 
@@ -43,6 +47,7 @@ class Slopes(NamedTuple):
     """A result with its derivatives by input, each with the result's axes and then the input's."""
 
     valid: Array
+    d: Decomposition
     value: Any
     slopes: dict[str, Any]
     errors: dict[str, Any] | None  # the slopes' standard errors, for a function of an estimate
@@ -51,30 +56,34 @@ class Slopes(NamedTuple):
 def differentiate(
     model: Model, key: Array | None, dtype: np.dtype, wrt: tuple[str, ...], of: Callable[[Decomposition], Any] | None
 ) -> Slopes:
-    """Of `of(d)`, or of the whole decomposition. An input with batch axes moves at every point at once."""
+    """Of `of(d)`, or of the whole decomposition. An input with batch axes moves at every point at once.
+
+    Where the model is not valid, the values mean nothing.
+    """
     sources = {name: model.sources(name) for name in wrt}
 
-    def stepped(steps: dict[str, Array]) -> tuple[Any, Array]:
+    def stepped(steps: dict[str, Array]) -> tuple[Any, Any]:
         changes = dict[str, Array]()
         for name, step in steps.items():
             for source in sources[name]:
                 value = changes.get(source, jnp.asarray(model.input(source), dtype))
                 changes[source] = value + jnp.broadcast_to(step, value.shape)
         d, valid = evaluate(model.replace(changes), key, dtype)
-        d = nan_unless(valid, d)
         if of is None:
-            return (d, None), valid
+            return (d, None), (valid, d)
         ways = None if d.deviations is None else jnp.arange(d.deviations.shape[-2])
-        return (of(d), None if ways is None else jax.vmap(lambda way: of(d.moved(way)))(ways)), valid
+        return (of(d), None if ways is None else jax.vmap(lambda way: of(d.moved(way)))(ways)), (valid, d)
 
     for name, shapes in sources.items():
         if len(set(shapes.values())) > 1:
-            raise ValueError(f"The inputs that `{name}` stands for differ in shape. Name one of them: {', '.join(shapes)}.")
+            raise ValueError(
+                f"The inputs that `{name}` stands for differ in shape. Name one of them: {', '.join(shapes)}."
+            )
     still = {name: jnp.zeros(next(iter(shapes.values())), dtype) for name, shapes in sources.items()}
-    (value, moved), valid, found = jacobian(stepped, still)
+    (value, moved), (valid, d), found = jacobian(stepped, still)
     errors = {
         name: jax.tree.map(lambda slope, others: jnp.sqrt(jnp.sum((others - slope[None]) ** 2, axis=0)), *pair)
         for name, pair in found.items()
         if moved is not None
     }
-    return Slopes(valid, value, {name: pair[0] for name, pair in found.items()}, errors or None)
+    return Slopes(valid, d, value, {name: pair[0] for name, pair in found.items()}, errors or None)

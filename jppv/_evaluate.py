@@ -1,6 +1,8 @@
 """A model's decomposition as a traced computation. Every verb is built on `evaluate`."""
 
 import dataclasses
+from math import prod
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +13,11 @@ from jppv_kernels.pointwise import map_points
 
 from ._decomposition import Decomposition
 from ._labels import Labels
+from ._limits import require_memory
 from ._model import ONE_POINT, Context, Model, Request, Varying, position_name
 from ._precision import computing_in, is_float
+
+Tree = TypeVar("Tree")
 
 
 def batched_inputs(model: Model) -> Varying:
@@ -34,6 +39,10 @@ def solve(
     """Do any fitting that a concrete model needs on the host, and return what to `evaluate` in its place."""
     if not model.fits:
         return model, varying
+    require_memory(
+        prod(varying.shape) * 2**9, f"A NumPyro model at {prod(varying.shape):,} points", "Use fewer points."
+    )
+    varying = varying._replace(arrays=tuple(map(np.asarray, varying.arrays)))
     with computing_in(dtype):
         model = model.solved(Request(Context(key, dtype), varying, wrt))
     axes = range(len(varying.shape))
@@ -85,7 +94,7 @@ def with_labels(d: Decomposition, labels: Labels) -> Decomposition:
     return d if d.labels is labels else dataclasses.replace(d, labels=labels)
 
 
-def nan_unless(valid: Array, d: Decomposition) -> Decomposition:
+def nan_unless(valid: Array, d: Tree) -> Tree:
     """NaN wherever the inputs were invalid. A factor, unlike a selection, spoils the derivatives there too."""
-    factor = jnp.where(valid, 1, jnp.nan).astype(d.total.dtype)
+    factor = jnp.where(valid, 1, jnp.nan).astype(jax.tree.leaves(d)[0].dtype)
     return jax.tree.map(lambda x: x * factor.reshape(factor.shape + (1,) * (x.ndim - factor.ndim)), d)

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -12,35 +12,99 @@ from typing import Any
 import numpy as np
 
 from ._decomposition import Decomposition
+from ._derivative import Derivative, Sensitivities
 from ._layout import all_columns, term_labels
+from ._model import Model
+from ._precision import is_float
 
 
-def _terms(d: Decomposition) -> dict[str, np.ndarray]:
-    return dict(zip(term_labels(d.variables), np.moveaxis(d.take(all_columns(d.layout)), -1, 0)))
+_WHOLE = ("mean", "total", "residual")
+
+
+def _quantities(d: Decomposition) -> dict[str, np.ndarray]:
+    terms = zip(term_labels(d.variables), np.moveaxis(d.take(all_columns(d.layout)), -1, 0))
+    return {name: getattr(d, name) for name in _WHOLE} | dict(terms)
 
 
 def _jsonable(values: Any) -> Any:
-    """JSON has no infinity, so an infinite variance is the text "inf"."""
-    return np.where(np.isinf(values), "inf", np.asarray(values, object)).tolist()
+    """JSON has no infinity, so an infinite variance is the text "inf". What is undefined is null."""
+    return np.where(
+        np.isnan(values), None, np.where(np.isinf(values), np.asarray(values).astype(str), values.astype(object))
+    ).tolist()  # type: ignore[call-overload]
+
+
+def _nested(quantities: dict[str, np.ndarray]) -> dict[str, Any]:
+    found = {name: _jsonable(np.asarray(values)) for name, values in quantities.items()}
+    return {name: found.pop(name) for name in _WHOLE} | {"terms": found}
+
+
+def _diagnostics(d: Decomposition) -> dict[str, Any]:
+    return {"method": d.method, **{name: _jsonable(np.asarray(values)) for name, values in d.measures.items()}}
 
 
 def as_json(d: Decomposition) -> str:
-    """One object with `mean`, `total`, `residual`, and `terms` by label."""
-    whole = {name: _jsonable(getattr(d, name)) for name in ("mean", "total", "residual")}
-    terms = {label: _jsonable(values) for label, values in _terms(d).items()}
-    diagnostics = {"method": d.method, **{name: _jsonable(values) for name, values in d.measures.items()}}
-    return json.dumps({"variables": d.variables, **whole, "terms": terms, "diagnostics": diagnostics}, indent=2)
+    """One object with `mean`, `total`, `residual`, and `terms` by label. An estimate has the same under `stderr`."""
+    errors = {} if d.deviations is None else {"stderr": _nested(_errors(d, _quantities))}
+    return json.dumps(
+        {"variables": d.variables, **_nested(_quantities(d)), **errors, "diagnostics": _diagnostics(d)}, indent=2
+    )
+
+
+def _errors(result: Any, quantities: Callable[[Any], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    return dict(zip(quantities(result), result.stderr(lambda moved: list(quantities(moved).values()))))
+
+
+def _csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    for row in (header, *rows):
+        # A spreadsheet would run a name that starts like a formula.
+        writer.writerow(f"'{cell}" if isinstance(cell, str) and cell[:1] in "=+-@\t\r" else cell for cell in row)
+    return text.getvalue().removesuffix("\n")
 
 
 def as_csv(d: Decomposition) -> str:
     """A row for the mean, the total, the residual and each term, at each point of a batch."""
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow([*d.dims, "quantity", "value"])
-    for name, values in {"mean": d.mean, "total": d.total, "residual": d.residual, **_terms(d)}.items():
-        # A spreadsheet would run a name that starts like a formula.
-        label = f"'{name}" if name[0] in "=+-@\t\r" else name
-        writer.writerows([*index, label, float(value)] for index, value in np.ndenumerate(values))
-    return text.getvalue().removesuffix("\n")
+    columns = {"value": _quantities(d)} | ({} if d.deviations is None else {"stderr": _errors(d, _quantities)})
+    rows = (
+        [*index, name, *(float(column[name][index]) for column in columns.values())]
+        for name in columns["value"]
+        for index in np.ndindex(*d.total.shape)
+    )
+    return _csv([*d.dims, "quantity", *columns], rows)
+
+
+def single_numbers(model: Model) -> list[str]:
+    """The inputs that have a derivative and no axes of their own."""
+    arrays = model.arrays()
+    names = (name for name in model.inputs() if name in arrays and is_float(arrays[name]) and not model.is_index(name))
+    return [name for name in names if not any(model.sources(name).values())]
+
+
+def _slopes(derivative: Derivative) -> dict[str, dict[str, np.ndarray]]:
+    def quantities(x: Derivative) -> dict[str, np.ndarray]:
+        values, slopes = _quantities(x.value), _quantities(x.slope)
+        return {name: x.shown(slopes[name], value) for name, value in values.items()}
+
+    found = {"derivative": quantities(derivative), "elasticity": quantities(derivative.elasticity)}
+    return found | ({} if derivative.value.deviations is None else {"stderr": _errors(derivative, quantities)})
+
+
+def derivatives_as_json(found: Sensitivities) -> str:
+    """For each input, `derivative` and `elasticity`, and for an estimate the former's `stderr`, laid out as `as_json`."""
+    inputs = {name: {kind: _nested(x) for kind, x in _slopes(derivative).items()} for name, derivative in found.items()}
+    return json.dumps({"inputs": inputs, "diagnostics": _diagnostics(found.value)}, indent=2)
+
+
+def derivatives_as_csv(found: Sensitivities) -> str:
+    """A row for each element of each input and each quantity, at each point of a batch."""
+    slopes, rank = {name: _slopes(derivative) for name, derivative in found.items()}, found.value.total.ndim
+    rows = (
+        [*at[:rank], f"{name}{list(at[rank:]) or ''}", quantity, *(float(x[quantity][at]) for x in columns.values())]
+        for name, columns in slopes.items()
+        for quantity, values in columns["derivative"].items()
+        for at in np.ndindex(*values.shape)
+    )
+    return _csv([*found.value.dims, "input", "quantity", *next(iter(slopes.values()))], rows)
 
 
 def holds_same_sweep(path: Path, fingerprint: str) -> bool:

@@ -21,7 +21,9 @@ def _over_basis(fn: Callable[[Array], Any], size: int, dtype: Any) -> Any:
     return jax.tree.map(lambda x: x[:size], found)
 
 
-def jacobian(fn: Callable[[dict[str, Array]], tuple[Any, Any]], at: dict[str, Array]) -> tuple[Any, Any, dict[str, Any]]:
+def jacobian(
+    fn: Callable[[dict[str, Array]], tuple[Any, Any]], at: dict[str, Array]
+) -> tuple[Any, Any, dict[str, Any]]:
     """For `fn` that returns a result and something else: both, and the result's derivative in each named array.
 
     A derivative has the result's axes and then the array's.

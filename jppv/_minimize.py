@@ -82,7 +82,9 @@ def _directions(state: Any, angles: Array, slopes: Array, moved: Array, kept: Ar
 
     def one(state: Any, angle: Array, slope: Array, moved: Array, kept: Array) -> tuple[Any, Array]:
         step, new = _LBFGS.update(slope, state, angle)
-        found = optax.tree.where(jnp.sum(step * slope) > 0, (step, new), _LBFGS.update(slope, _LBFGS.init(angle), angle))
+        found = optax.tree.where(
+            jnp.sum(step * slope) > 0, (step, new), _LBFGS.update(slope, _LBFGS.init(angle), angle)
+        )
         return optax.tree.where(moved, found[::-1], (state, kept))
 
     with jax.numpy_dtype_promotion("standard"):  # Optax mixes widths of integers
@@ -96,7 +98,9 @@ def _descend(probe: Probe, box: _Box) -> tuple[np.ndarray, bool]:
         inputs, rates = box.inputs(np.sin(angles) ** 2)
         value, _, slopes = probe(inputs, slopes=True)
         slope = np.concatenate([slopes[name].reshape(len(value), -1) for name in inputs], axis=1)
-        return np.where(np.isnan(value), np.inf, value), np.nan_to_num(slope * rates * np.sin(2 * angles), posinf=0, neginf=0)
+        return np.where(np.isnan(value), np.inf, value), np.nan_to_num(
+            slope * rates * np.sin(2 * angles), posinf=0, neginf=0
+        )
 
     survey = np.arcsin(np.sqrt(box.design(_SURVEY * _STARTS)))
     heights = np.concatenate([at(batch)[0] for batch in np.split(survey, _SURVEY)])
@@ -170,7 +174,9 @@ def minimize(
     model = read_wrt(model, bounds)[0]
     probe, box = Probe("minimize", model, "objective", objective, key), _Box(model, bounds)
     with computing_in(probe.dtype):
-        unit, converged = (_zoom if probe.estimates(box.inputs(np.full((1, len(box.low)), 0.5))[0]) else _descend)(probe, box)
+        unit, converged = (_zoom if probe.estimates(box.inputs(np.full((1, len(box.low)), 0.5))[0]) else _descend)(
+            probe, box
+        )
     inputs = {name: x[0] for name, x in box.inputs(unit[None])[0].items()}
     d = decompose(model.replace({name: np.asarray(x) for name, x in inputs.items()}), key=key)
     with computing_in(probe.dtype):

@@ -15,9 +15,9 @@ from jppv_kernels.pointwise import Axes, Shape, current_device, map_points
 
 from ._decompose import require_model
 from ._decomposition import Decomposition
-from ._evaluate import evaluate, nan_unless, with_labels
+from ._evaluate import evaluate, nan_unless, solve, with_labels
 from ._grid import Grid, read_grid, require_alike
-from ._layout import Dense, all_columns
+from ._layout import ZERO, Dense, all_columns
 from ._limits import require_memory
 from ._model import Model
 from ._precision import computing_in, eager_dtype, in_transform, traced_dtype, unshared
@@ -35,8 +35,12 @@ def _map(
 
 
 def _dense(d: Decomposition) -> Decomposition:
-    k = len(d.variables)
-    return dataclasses.replace(d, parts=(d.take(all_columns(d.layout)),), layout=Dense(k))
+    columns, deviations = all_columns(d.layout), d.deviations
+    if deviations is not None:
+        deviations = jnp.concatenate(
+            [deviations[..., :3], deviations[..., 3 + columns].at[..., columns == ZERO].set(0)], -1
+        )
+    return dataclasses.replace(d, parts=(d.take(columns),), layout=Dense(len(d.variables)), deviations=deviations)
 
 
 def over_grid(model: Model, grid: Any, *, key: Array | None = None) -> Decomposition:
@@ -61,8 +65,9 @@ def over_grid(model: Model, grid: Any, *, key: Array | None = None) -> Decomposi
     found = []
     with nullcontext() if traced else computing_in(dtype):
         for picks, case in points.cases(model):
-            arguments = unshared((case, key, varying.arrays))
-            static = (varying.names, varying.axes, varying.shape, dtype)
+            ready, over = (case, varying) if traced else solve(case, key, dtype, varying)
+            arguments = unshared((ready, key, over.arrays))
+            static = (over.names, over.axes, varying.shape, dtype)
             size = sum(x.size for x in jax.tree.leaves(_map.eval_shape(*arguments, *static)))
             if not traced or current_device().platform == "cpu":  # under a trace, an accelerator may hold only a shard
                 size *= prod(points.shape) // prod(varying.shape) * dtype.itemsize

@@ -29,12 +29,14 @@ class Reading(NamedTuple):
 
 
 @partial(jax.jit, static_argnums=(4, 5, 6))
-def _read(model: Model, key: Any, fn: Traced, arrays: Any, names: tuple[str, ...], dtype: np.dtype, wrt: tuple[str, ...]) -> Reading:
+def _read(
+    model: Model, key: Any, fn: Traced, arrays: Any, names: tuple[str, ...], dtype: np.dtype, wrt: tuple[str, ...]
+) -> Reading:
     def point(fixed: Any, *values: Array) -> Reading:
         model, key, fn = fixed
         model = model.replace(dict(zip(names, values)))
         if wrt:
-            valid, value, slopes, _ = differentiate(model, key, dtype, wrt, fn)
+            valid, _, value, slopes, _ = differentiate(model, key, dtype, wrt, fn)
             error = jnp.zeros_like(value)
         else:
             d, valid = evaluate(model, key, dtype)
@@ -47,7 +49,9 @@ def _read(model: Model, key: Any, fn: Traced, arrays: Any, names: tuple[str, ...
 class Probe:
     """A scalar function of a model's decomposition. `argument` names it in errors."""
 
-    def __init__(self, verb: str, model: Model, argument: str, fn: Callable[[Decomposition], Any], key: Array | None) -> None:
+    def __init__(
+        self, verb: str, model: Model, argument: str, fn: Callable[[Decomposition], Any], key: Array | None
+    ) -> None:
         require_model(model)
         if in_transform():
             raise ValueError(f"{verb}() searches on the host, so it cannot run under jit, vmap or grad.")
@@ -69,7 +73,9 @@ class Probe:
     def __call__(self, points: dict[str, np.ndarray], *, slopes: bool = False) -> Reading:
         """At points that run along the first axis of these inputs."""
         names, count = tuple(points), len(next(iter(points.values())))
-        varying = Varying(names, tuple(np.asarray(x, self.dtype) for x in points.values()), ((0,),) * len(names), (count,))
+        varying = Varying(
+            names, tuple(np.asarray(x, self.dtype) for x in points.values()), ((0,),) * len(names), (count,)
+        )
         wrt = names if slopes else ()
         model, varying = solve(self.model.replace(varying.at((0,))), self.key, self.dtype, varying, wrt)
         with computing_in(self.dtype):

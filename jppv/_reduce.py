@@ -14,7 +14,7 @@ from jppv_kernels.pointwise import LANES, Axes, Pointwise, window
 from . import _dataset
 from ._cases import Case, Cases, cut_job
 from ._chunks import Advance, Corner
-from ._collect import collector
+from ._collect import Collector
 from ._grid import Grid
 from ._labels import Labels
 from ._model import Varying
@@ -86,7 +86,7 @@ class Reduction:
             {1 + left.index(axis): choice for axis, choice in box.choices.items()},
             Varying((), (), (), (FIELDS, *window(self.order.kept, box.varying.shape))),
         )
-        return collector(grid, self.cases.model, list(programs), default=self.cases.default)
+        return Collector(grid, self.cases.model, list(programs), default=self.cases.default)
 
     def summaries(self, corner: Corner, advance: Advance) -> list[np.ndarray]:
         """The summaries of a box, case after case. Boxes that differ only along reduced axes can be joined."""

@@ -36,7 +36,9 @@ class SampleSize(int):
 
 
 @partial(jax.jit, static_argnums=(4, 5, 6))
-def _averaged(model: Model, key: Array, fn: Traced, sizes: Array, future: Future | None, draws: int, dtype: np.dtype) -> Reading:
+def _averaged(
+    model: Model, key: Array, fn: Traced, sizes: Array, future: Future | None, draws: int, dtype: np.dtype
+) -> Reading:
     def point(fixed: tuple[Model, Traced], n: Array, seed: Array) -> Array:
         model, fn = fixed
         own = jax.random.fold_in(key, seed)  # the same for every n, so that the average is smooth in it
@@ -78,10 +80,17 @@ class _Search:
         with np.errstate(invalid="ignore"):
             rise = np.maximum(value[:-2], value[2:]) - value[1:-1]
             # Between its neighbours, a smooth dip goes no deeper than they stand above it.
-            dips = (value[1:-1] <= np.minimum(value[:-2], value[2:])) & (value[1:-1] - rise < self._below) & (rise > 4 * error[1:-1])
+            dips = (
+                (value[1:-1] <= np.minimum(value[:-2], value[2:]))
+                & (value[1:-1] - rise < self._below)
+                & (rise > 4 * error[1:-1])
+            )
         brackets = [(i, i + 2) for i in np.flatnonzero(dips[: max(end - 1, 0)])[:_DIPS]]
         for left, right in brackets + [(end - 1, end)] * bool(len(hits) and end):
-            if sizes[right] - sizes[left] > right - left and (found := self.first(int(sizes[left]), int(sizes[right]))) is not None:
+            if (
+                sizes[right] - sizes[left] > right - left
+                and (found := self.first(int(sizes[left]), int(sizes[right]))) is not None
+            ):
                 return found
         return int(sizes[end]) if len(hits) else None
 
@@ -114,7 +123,9 @@ def sample_size(
     """
     probe = Probe("sample_size", model, "quantity", quantity, key)
     if "n" not in model.inputs():
-        raise ValueError(f"sample_size() varies the input `n`, and this model has none. Its inputs: {', '.join(model.inputs())}.")
+        raise ValueError(
+            f"sample_size() varies the input `n`, and this model has none. Its inputs: {', '.join(model.inputs())}."
+        )
     if not isinstance(below, int | float | np.number | np.ndarray | jax.Array) or np.ndim(below) or np.isnan(below):
         raise ValueError(f"`below` must be one number; got {below!r:.80}.")
     probe.model = model = read_wrt(model, "n")[0]
@@ -142,17 +153,26 @@ def _over_futures(probe: Probe, future: Future | None, sizes: np.ndarray) -> Rea
     with computing_in(dtype):
         d = example(probe.model, key, dtype)
         draws = _CHEAP_DRAWS if d.method == "closed form" else _COSTLY_DRAWS
-        return jax.tree.map(np.asarray, _averaged(unshared(probe.model), key, probe.function(d), sizes.astype(dtype), future, draws, dtype))
+        return jax.tree.map(
+            np.asarray,
+            _averaged(unshared(probe.model), key, probe.function(d), sizes.astype(dtype), future, draws, dtype),
+        )
 
 
-def _require_answer(model: Model, key: Array | None, seen: dict[int, Any], found: int | None, below: float, high: int) -> None:
+def _require_answer(
+    model: Model, key: Array | None, seen: dict[int, Any], found: int | None, below: float, high: int
+) -> None:
     """A model may be improper until it has some data. After that, an invalid n could hide the answer."""
     valid = sorted(n for n, (value, _) in seen.items() if not np.isnan(value))
-    invalid = sorted(n for n in seen.keys() - set(valid) if (not valid or n > valid[0]) and (found is None or n < found))
+    invalid = sorted(
+        n for n in seen.keys() - set(valid) if (not valid or n > valid[0]) and (found is None or n < found)
+    )
     if invalid and (found is not None or not valid):
         decompose(model.replace({"n": np.float64(invalid[-1])}), key=key)  # raises, if the model is the cause
         raise ValueError(f"`quantity` is NaN at n = {invalid[-1]:,}.")
     if found is None:
         best = min(valid, key=lambda n: seen[n][0])
         reach = f"{high:,}" if not invalid else f"{invalid[0]:,}, where it becomes NaN,"
-        raise ValueError(f"No n up to {reach} brings the quantity below {below:g}. Its least value is {seen[best][0]:.6g}, at n = {best:,}.")
+        raise ValueError(
+            f"No n up to {reach} brings the quantity below {below:g}. Its least value is {seen[best][0]:.6g}, at n = {best:,}."
+        )

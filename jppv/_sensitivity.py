@@ -14,7 +14,7 @@ from ._decompose import decompose, example, require_model
 from ._decomposition import Decomposition
 from ._derivative import Derivative, Sensitivities, elasticity
 from ._differentiate import differentiate, read_wrt
-from ._evaluate import solve
+from ._evaluate import nan_unless, solve
 from ._jit import quick_jit
 from ._model import Model
 from ._names import Names
@@ -23,8 +23,11 @@ from ._traced import Traced, traced
 
 
 @partial(quick_jit, static_argnums=(3, 4))
-def _found(model: Model, key: Array | None, of: Traced | None, dtype: np.dtype, wrt: tuple[str, ...]) -> tuple[Array, Sensitivities]:
-    valid, value, slopes, errors = differentiate(model, key, dtype, wrt, of)
+def _found(
+    model: Model, key: Array | None, of: Traced | None, dtype: np.dtype, wrt: tuple[str, ...]
+) -> tuple[Array, Sensitivities]:
+    valid, _, value, slopes, errors = differentiate(model, key, dtype, wrt, of)
+    value, slopes = nan_unless(valid if of is None else valid.all(), (value, slopes))
     derivatives, elasticities = {}, {}
     for name in wrt:
         source, own = next(iter(model.sources(name).items()))
@@ -41,7 +44,11 @@ def _found(model: Model, key: Array | None, of: Traced | None, dtype: np.dtype, 
 
 
 def sensitivity(
-    model: Model, wrt: Names | None = None, *, of: Callable[[Decomposition], Any] | None = None, key: Array | None = None
+    model: Model,
+    wrt: Names | None = None,
+    *,
+    of: Callable[[Decomposition], Any] | None = None,
+    key: Array | None = None,
 ) -> Sensitivities:
     """The derivatives of a model's terms in some of its inputs: hyperparameters, n or data.
 

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 import jax
 from jax import Array
 
-from ._decompose import checked, require_model
+from ._decompose import require_model
 from ._decomposition import Decomposition
 from ._devices import read_devices
+from ._differentiate import read_wrt
+from ._evaluate import solve
 from ._fingerprint import of_values
 from ._grid import read_grid
 from ._labels import Labels
@@ -19,6 +21,7 @@ from ._names import Names, as_names
 from ._plan import prepare
 from ._precision import eager_dtype, in_transform
 from ._progress import progress
+from ._views import Wanted, tabulated
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -32,6 +35,7 @@ def sweep(
     *,
     output: Callable[[Decomposition], Mapping[str, Any]] | None = None,
     reduce: Names | None = None,
+    wrt: Names | None = None,
     store: str | PathLike[str] | None = None,
     overwrite: bool = False,
     dtype: Any = None,
@@ -48,6 +52,7 @@ def sweep(
             traced, once for each function object and set of shapes.
         reduce: dimensions to collapse on the device into one, `statistic`: "min", "mean" and "max". For a variable x
             and such a dimension n, the variable "x@n" says where along n each `extreme` lies. A NaN is never skipped.
+        wrt: inputs to differentiate by. For a variable x and such an input n, the result gains "d(x)_d(n)".
         store: a folder to stream the result to as Zarr, in constant memory. After any interruption the same call
             does the rest. One that holds anything else, or that another run is writing, is refused.
         overwrite: replace a store that holds another sweep, or compute a finished one again.
@@ -59,7 +64,7 @@ def sweep(
     Returns:
         By default `predictive_mean`, `total`, `residual`, and every term under a name such as "mu|nu" for T(mu | nu).
         With more than six variables those names label a dimension `term` of one variable, `terms`. What is constant
-        along an axis takes no memory along it, and is read-only. A store is read lazily.
+        along an axis takes no memory along it, and is read-only. An estimate x also has "stderr(x)". A store is read lazily.
 
     >>> import jppv
     >>> model = jppv.models.Normal(prior_mean=0, prior_sd=1, noise_sd=1, n=1, ybar=0)
@@ -70,7 +75,7 @@ def sweep(
     >>> print(worst["mu|"].sel(statistic="max").item(), worst["mu|@prior_sd"].sel(extreme="max").item())
     4.0 2
     """
-    return annotated_sweep(model, grid, output, reduce, store, overwrite, dtype, devices, key, lambda ds: ds)
+    return annotated_sweep(model, grid, output, reduce, wrt, store, overwrite, dtype, devices, key, lambda ds: ds)
 
 
 def annotated_sweep(
@@ -78,6 +83,7 @@ def annotated_sweep(
     grid: Any,
     output: Any,
     reduce: Names | None,
+    wrt: Names | None,
     store: Any,
     overwrite: bool,
     dtype: Any,
@@ -102,12 +108,14 @@ def annotated_sweep(
     attrs = record(model, points, dtype, key, names, local.members[0])
 
     order = Order(points, names) if names else None
-    varying = order.varying(points.varying) if order else points.varying
     unlabelled = Labels(model.labels.dims)  # new coordinates are no reason to compile
     found = []
     for picks, case in list(points.cases(model)):
-        traceable = case.replace({}, labels=unlabelled)
-        found.append(Case(picks, case, prepare(checked, output, traceable, key, varying, dtype, local, digest=stored)))
+        ready, inputs = (case, ()) if wrt is None else read_wrt(case, wrt)
+        ready, varying = solve(ready, key, dtype, points.varying, inputs)
+        arguments = (Wanted(output, inputs, not names), ready.replace({}, labels=unlabelled), key)
+        varying = order.varying(varying) if order else varying
+        found.append(Case(picks, case, prepare(tabulated, *arguments, varying, dtype, local, digest=stored)))
     cases = Cases(points, model, found, default=output is None)
     work = Reduction(cases, names, order) if order else cases
 

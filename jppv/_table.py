@@ -129,7 +129,13 @@ def _other_orders(d: Decomposition) -> list[str]:
         return [lead, "In the other orders the same total splits as:", *columns([("order", *names), *rows], 1)]
     effects, errors, (least, greatest) = d.shapley(), d.stderr(Decomposition.shapley), d.term_range()
     rows = [
-        (d.variables[i], with_error(effects[i], errors[i]), percent(effects[i] / d.total), number(least[i]), number(greatest[i]))
+        (
+            d.variables[i],
+            with_error(effects[i], errors[i]),
+            percent(effects[i] / d.total),
+            number(least[i]),
+            number(greatest[i]),
+        )
         for i in np.argsort(-effects, kind="stable")
     ]
     lead = "A variable's term depends on which others come first. Over all orders (the mean is its Shapley effect):"
@@ -171,6 +177,10 @@ def _method(d: Decomposition) -> list[str]:
     lines = [f"Method: {d.method}{bound}."]
     if d.deviations is not None:
         worst = np.sqrt(np.sum(d.deviations[..., 3:] ** 2, axis=-2)).max(axis=-1) / d.explained()
-        lines.append(f"Standard errors (+-) are at most {percent(np.fmax.reduce(worst, None))} of the explained variance.")
-        lines.append("; ".join(form.format(pick(d.measures[name])) for name, pick, form in _CHECKS if name in d.measures) + ".")
+        lines.append(
+            f"Standard errors (+-) are at most {percent(np.fmax.reduce(worst, None))} of the explained variance."
+        )
+        lines.append(
+            "; ".join(form.format(pick(d.measures[name])) for name, pick, form in _CHECKS if name in d.measures) + "."
+        )
     return lines

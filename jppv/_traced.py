@@ -34,10 +34,14 @@ class Traced(eqx.Module):
         return self.program.structure.unflatten(jnp.asarray(x, d.total.dtype) for x in leaves)
 
 
-def traced(argument: str, fn: Callable[[Decomposition], Any], example: Decomposition, *, scalar: bool = False) -> Traced:
+def traced(
+    argument: str, fn: Callable[[Decomposition], Any], example: Decomposition, *, scalar: bool = False
+) -> Traced:
     """`argument` names the function in errors."""
     if not callable(fn):
-        raise TypeError(f'`{argument}` must be a function of a Decomposition, such as lambda d: d.share("mu"); got {fn!r:.80}.')
+        raise TypeError(
+            f'`{argument}` must be a function of a Decomposition, such as lambda d: d.share("mu"); got {fn!r:.80}.'
+        )
     try:
         closed, result = jax.make_jaxpr(lambda d: call_unshared(fn, d), return_shape=True)(example)
     except jax.errors.JAXTypeError as error:

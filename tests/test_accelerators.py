@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jppv
-from jppv._decompose import checked
+from jppv._evaluate import evaluate
 from jppv_kernels import pointwise
 from jppv_kernels.summarise import Summariser
 
@@ -50,7 +50,7 @@ def test_a_users_matrix_products_are_at_full_precision_too():
 @pytest.mark.parametrize("reduced", [(0,), (1,), (0, 1)])
 def test_the_reducing_kernel_lowers(reduced):
     def point(_, n, sd):
-        return checked(hierarchy(n=n, noise_sd=sd), None, np.dtype("float32"), None)
+        return evaluate(hierarchy(n=n, noise_sd=sd), None, np.dtype("float32"))[::-1]
 
     axes, shape = [jnp.ones(700), jnp.ones(50)], (700, 50)
     program = pointwise.Pointwise(point, (), axes, [(0,), (1,)])

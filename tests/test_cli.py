@@ -24,7 +24,7 @@ POOLING = 'model = "PartialPooling"\n[inputs]\ny = [1, 2]\nse = 1\nprior_mean = 
 def run(tmp_path, monkeypatch, capsys):
     """Run a command on a config in this process, and return what it printed, or its error."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_cli, "_compile_quickly", lambda: None)
+    monkeypatch.setattr(_cli, "_compile_quickly", lambda _: None)
     monkeypatch.setattr(_cli, "_collect_rarely", lambda: None)
     Path("y.csv").write_text("score\n1\n2\n3\n")
 

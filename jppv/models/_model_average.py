@@ -136,7 +136,11 @@ class ModelAverage(Model):
 
     def sources(self, name: str) -> dict[str, tuple[int, ...]]:
         reached = ((label, own) for label in self.models for own in self._routes(label, [name]).values())
-        found = {f"models.{label}.{inner}": shape for label, own in reached for inner, shape in self.models[label].sources(own).items()}
+        found = {
+            f"models.{label}.{inner}": shape
+            for label, own in reached
+            for inner, shape in self.models[label].sources(own).items()
+        }
         return found or super().sources(name)
 
     def is_index(self, name: str) -> bool:
@@ -233,10 +237,14 @@ class ModelAverage(Model):
             if member.fits:
                 routes = self._routes(label, varying.names)
                 picks = tuple(map(varying.names.index, routes))
-                own = Varying(tuple(routes.values()), window(picks, varying.arrays), window(picks, varying.axes), varying.shape)
+                own = Varying(
+                    tuple(routes.values()), window(picks, varying.arrays), window(picks, varying.axes), varying.shape
+                )
                 inner = Context(jax.random.fold_in(key, number), context.dtype, self.weights is None)
                 try:
-                    members[label] = member.solved(Request(inner, own, tuple(self._routes(label, request.wrt).values())))
+                    members[label] = member.solved(
+                        Request(inner, own, tuple(self._routes(label, request.wrt).values()))
+                    )
                 except ValueError as error:
                     raise ValueError(f"In the member {label}: {error}") from None
         return Model.replace(self, {}, models=members)
@@ -276,7 +284,9 @@ class ModelAverage(Model):
             log_moved, *moved = jax.vmap(lambda step: jax.jvp(combine, (summary,), (step,))[1])(deviations)
             return dataclasses.replace(d, deviations=jnp.column_stack(moved)), log, log_moved
 
-        d, log, log_moved = map_points(average, self._prior(context.dtype), [stacked, deviations], [tuple(range(len(batch)))] * 2, batch)
+        d, log, log_moved = map_points(
+            average, self._prior(context.dtype), [stacked, deviations], [tuple(range(len(batch)))] * 2, batch
+        )
         valid = jnp.isfinite(log) & jnp.all(jnp.isfinite(stacked[..., 0, :]), axis=-1)
         for member in (*valids, *(_same_data(members) if weighed else ())):
             valid &= jnp.broadcast_to(member, batch)

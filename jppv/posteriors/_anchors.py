@@ -86,7 +86,9 @@ def _rows(tree: Any, index: Any) -> Any:
     return jax.tree.map(lambda x: x[index], tree)
 
 
-def _is_plain_enough(target: Target, points: Points, anchor: int, progress: _sampling.Progress, tolerance: float) -> bool:
+def _is_plain_enough(
+    target: Target, points: Points, anchor: int, progress: _sampling.Progress, tolerance: float
+) -> bool:
     """Whether the small dictionary finds what the rich one does, at the anchor."""
     plain = points.over(lambda changes: _carry(target, changes, progress.draws, (), False), np.array([anchor]), _CHUNK)
     gap = np.asarray(progress.totals.values.summaries) - plain[0].summaries[0]
@@ -94,7 +96,9 @@ def _is_plain_enough(target: Target, points: Points, anchor: int, progress: _sam
     return bool(np.all(excess <= tolerance / 4 * plain[0].summaries[0, :, SPREAD, :1]))
 
 
-def _serve(base: Target, plan: Plan, key: Array, tolerance: float, points: Points, anchor: int, waiting: np.ndarray, fail: Fail) -> np.ndarray:
+def _serve(
+    base: Target, plan: Plan, key: Array, tolerance: float, points: Points, anchor: int, waiting: np.ndarray, fail: Fail
+) -> np.ndarray:
     """Fit one anchor, and fill in the waiting points that it can reach. Returns how well it reaches each."""
     target, outline = base.replace(points.at(anchor)), base.outline
     progress = _sampling.begin(target, plan, key)
@@ -129,7 +133,9 @@ def _serve(base: Target, plan: Plan, key: Array, tolerance: float, points: Point
     while keep.any():
         active, totals, about = _rows((active, totals, about), keep)
         means = jax.tree.map(lambda x: x / count, totals)  # noqa: B023
-        values, error = points.chunked(lambda rows: _corrected(outline, _rows(means[:2], rows), plain, own.values), len(active), _CHUNK)  # noqa: B023
+        values, error = points.chunked(
+            lambda rows: _corrected(outline, _rows(means[:2], rows), plain, own.values), len(active), _CHUNK
+        )  # noqa: B023
         error = np.maximum(error, np.sqrt(np.sum(values.log_evidence[:, 1:] ** 2, axis=1)) * plan.evidence)
         met = error <= tolerance
         fill(*_rows((active, values, means[2], about), met))
@@ -146,6 +152,8 @@ def sweep(base: Target, plan: Plan, key: Array, tolerance: float, points: Points
     """Fill in every point. The first anchor is the middle one, and each next lies well out among those not reached."""
     best, anchor = np.zeros(points.count), points.middle
     while len(waiting := points.waiting()):
-        anchor = anchor if anchor in waiting else int(waiting[np.argsort(best[waiting], kind="stable")[len(waiting) // 4]])
+        anchor = (
+            anchor if anchor in waiting else int(waiting[np.argsort(best[waiting], kind="stable")[len(waiting) // 4]])
+        )
         shares = _serve(base, plan, jax.random.fold_in(key, anchor), tolerance, points, anchor, waiting, fail)
         best[waiting] = np.maximum(best[waiting], shares)

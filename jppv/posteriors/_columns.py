@@ -75,7 +75,9 @@ def _applied(source: Source, fn: Callable[..., Any]) -> tuple[Any, frozenset[str
     reads = set[str]()
 
     def at(index: Any) -> Any:
-        draw = _Draw(source, lambda name: (jnp.asarray(unshared(flat(name))) if is_traced(index) else flat(name))[index])
+        draw = _Draw(
+            source, lambda name: (jnp.asarray(unshared(flat(name))) if is_traced(index) else flat(name))[index]
+        )
         value = fn(draw)
         reads.update(draw.reads)
         return jnp.asarray(value) if is_traced(index) else np.asarray(value)
@@ -142,7 +144,9 @@ def own_elements(source: Source, groups: Groups, own: Mapping[str, Any]) -> dict
                 raise unknown(f"element of {name!r} in `own`:", label, map(str, places))
             index = np.vectorize(places.get)(index)
         if index.size and not 0 <= index.min() <= index.max() < size:
-            raise ValueError(f"`own` must hold indices of {name!r} from 0 to {size - 1}; got {index.min()} to {index.max()}.")
+            raise ValueError(
+                f"`own` must hold indices of {name!r} from 0 to {size - 1}; got {index.min()} to {index.max()}."
+            )
         found[name] = Column(index, labels_of(given, given.dims) if is_labelled(given) else None)
     return found
 
@@ -160,7 +164,9 @@ def predictions(mean: Column, spread: Column, own: Mapping[str, Column]) -> tupl
     longest = max(labels, key=lambda own: len(own.dims), default=None)
     for other in labels:
         assert longest is not None
-        clash = any(not np.array_equal(x, longest.coords[n][1]) for n, (_, x) in other.coords.items() if n in longest.coords)
+        clash = any(
+            not np.array_equal(x, longest.coords[n][1]) for n, (_, x) in other.coords.items() if n in longest.coords
+        )
         if clash or other.dims != longest.dims[-len(other.dims) :]:
             raise ValueError(
                 f"The predictions are labelled in two ways, along {longest.dims} and {other.dims}. Give `mean`, the "

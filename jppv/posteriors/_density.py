@@ -55,7 +55,11 @@ class Visit(NamedTuple):
 def split(sites: Sequence[Site], position: Array) -> dict[str, Array]:
     """A position by site, as far as it reaches."""
     ends = accumulate(site.size for site in sites)
-    return {s.name: position[end - s.size : end].reshape(s.coordinates) for s, end in zip(sites, ends) if end <= len(position)}
+    return {
+        s.name: position[end - s.size : end].reshape(s.coordinates)
+        for s, end in zip(sites, ends)
+        if end <= len(position)
+    }
 
 
 def join(parts: Sequence[Any]) -> Array:
@@ -79,10 +83,14 @@ class Target(eqx.Module):
         """The values of some inputs, by dotted name."""
         roots = {"n": self.n, **self.inputs}
         found = {name: value for root, nested in roots.items() for name, value, _, _ in _nested.walk(root, nested)}
-        return {name: found[name] for name in names}
+        return {name: jnp.asarray(found[name], float) for name in names}
 
     def visit(
-        self, point: Point, centring: Array | None = None, key: Array | None = None, live: Mapping[str, Array] | None = None
+        self,
+        point: Point,
+        centring: Array | None = None,
+        key: Array | None = None,
+        live: Mapping[str, Array] | None = None,
     ) -> Visit:
         """Run the model. `live` says of future sites whether to keep the point's value or to draw a new one."""
         key = jax.random.key(0) if key is None else key
@@ -110,7 +118,9 @@ class Target(eqx.Module):
                 return None if name in latent else placeholder(site)
             value = biject_to(fn.support)(centred(name, fn)) if name in given else point.discrete[name]
             if name in live:
-                value = jnp.where(live[name], value, fn.sample(site["kwargs"]["rng_key"], site["kwargs"]["sample_shape"]))
+                value = jnp.where(
+                    live[name], value, fn.sample(site["kwargs"]["rng_key"], site["kwargs"]["sample_shape"])
+                )
             return value
 
         found, log_probs, coordinates = trace(outline.fn, self.inputs, value_of, key), {}, {}
@@ -129,7 +139,9 @@ class Target(eqx.Module):
                 total += biject_to(fn.support).log_abs_det_jacobian(x, value).sum()
                 total += jnp.sum((1 - amounts[name]) * jnp.log(frame(name, fn)[1])) if moves(name, fn) else 0
             if name in live:
-                coordinates[name] = jnp.where(live[name], x, biject_to(fn.support).inv(value)) if name in given else value
+                coordinates[name] = (
+                    jnp.where(live[name], x, biject_to(fn.support).inv(value)) if name in given else value
+                )
                 total, log_probs[name] = (jnp.where(live[name], x, 0) for x in (total, log_probs[name]))
             log_density += total
             averaged += total if outline.by_name[name].role == Role.AVERAGED and name in latent else 0
@@ -204,7 +216,9 @@ class Target(eqx.Module):
         partial = (self.n - edge) * jnp.where(place == edge, log_prob, 0)
         return jnp.where(place < edge, log_prob, jnp.where((self.n == edge) & ~jnp.isfinite(partial), 0, partial))
 
-    def log_density(self, point: Point, centring: Array | None = None, live: Mapping[str, Array] | None = None) -> Array:
+    def log_density(
+        self, point: Point, centring: Array | None = None, live: Mapping[str, Array] | None = None
+    ) -> Array:
         """With NaN as zero density."""
         found = self.visit(point, centring, live=live).log_density
         return jnp.where(jnp.isnan(found), -jnp.inf, found)
@@ -226,4 +240,6 @@ class Target(eqx.Module):
 
 def recentred(visit: Any, centring: Array) -> Array:
     """The position of a visit, or of a batch of them, under another centring. A short one leaves out the future."""
-    return from_centred(*(x[..., : len(centring)] for x in (visit.point.position, visit.location, visit.scale)), centring)
+    return from_centred(
+        *(x[..., : len(centring)] for x in (visit.point.position, visit.location, visit.scale)), centring
+    )

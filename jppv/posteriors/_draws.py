@@ -184,7 +184,9 @@ def from_draws(
     if (sd is None) == (variance is None):
         raise ValueError("Give exactly one of `sd` and `variance`: Y's spread given a draw. It may be 0.")
     if (log_prior is None) != (not inputs):
-        raise ValueError("`log_prior` and `inputs` go together: `log_prior(draw, **inputs)` is the prior's log density.")
+        raise ValueError(
+            "`log_prior` and `inputs` go together: `log_prior(draw, **inputs)` is the prior's log density."
+        )
     source, names = Source(draws, groups[0][1][0]), tuple(name for name, _ in groups)
     count = prod(source.shape)
     source.require(MIN_DRAWS)

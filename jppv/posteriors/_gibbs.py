@@ -40,7 +40,9 @@ def _in_parallel(site: Site, blanket: list[Site]) -> bool:
 def _candidates(key: Array, value: Array, count: int | None) -> Array:
     """Values to choose among. Each would have had the same chance of this set, so the choice is a Gibbs step."""
     if count is not None:
-        return jnp.broadcast_to(jnp.arange(count, dtype=value.dtype).reshape(-1, *(1,) * value.ndim), (count, *value.shape))
+        return jnp.broadcast_to(
+            jnp.arange(count, dtype=value.dtype).reshape(-1, *(1,) * value.ndim), (count, *value.shape)
+        )
     place_key, stride_key = jax.random.split(key)
     place = jax.random.randint(place_key, value.shape, 0, _CANDIDATES)
     stride = jax.random.choice(stride_key, jnp.array([1, 1, 1, 1, 3, 3, 10, 40]), value.shape)
@@ -92,5 +94,7 @@ def gibbs(
     """Update each discrete site of the point that is not `held`."""
     for number, name in enumerate(point.discrete):
         new = _update(target, target.outline.by_name[name], jax.random.fold_in(key, number), point, centring, live)
-        point = point._replace(discrete=point.discrete | {name: jnp.where(held.get(name, False), point.discrete[name], new)})
+        point = point._replace(
+            discrete=point.discrete | {name: jnp.where(held.get(name, False), point.discrete[name], new)}
+        )
     return point

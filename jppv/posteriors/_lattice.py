@@ -109,7 +109,9 @@ def _classes(variables: tuple[str, ...], graph: Graph) -> list[set[int]]:
         if graph.mean is not None and set(graph.mean) <= graph.known(given):
             ties.add_edge(mask, everything)
         ties.add_edges_from(
-            (mask, mask | 1 << i) for i, name in enumerate(variables) if name not in given and proofs.is_zero(name, given)
+            (mask, mask | 1 << i)
+            for i, name in enumerate(variables)
+            if name not in given and proofs.is_zero(name, given)
         )
     return sorted(nx.connected_components(ties), key=min)
 

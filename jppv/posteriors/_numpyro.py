@@ -86,7 +86,10 @@ class NumPyroModel(KeywordModel):
     def conditions(self) -> Iterator[Condition]:
         if self.n is not None:
             length = self.outline.observations
-            yield (self.n >= 0) & (self.n <= length), f"`n` takes the first n of the {length} observations, so it must be from 0 to {length}."
+            yield (
+                (self.n >= 0) & (self.n <= length),
+                f"`n` takes the first n of the {length} observations, so it must be from 0 to {length}.",
+            )
 
     def validate(self) -> None:
         """NumPyro's own checks of arguments and observations, on one run of the model."""
@@ -298,7 +301,9 @@ def from_numpyro(
         raise ValueError(f"`tolerance` is a share of the explained variance, such as 0.01; got {tolerance}.")
     if not isinstance(predict, str):
         raise ValueError(f"`predict` must be the name of one site; got {predict!r}. A vector site gives a batch.")
-    model = NumPyroModel({} if inputs is None else inputs, fn, predict, read_groups(variables), method, float(tolerance))
+    model = NumPyroModel(
+        {} if inputs is None else inputs, fn, predict, read_groups(variables), method, float(tolerance)
+    )
     obstacle = "`mcmc` is given" if mcmc is not None else _quadrature.obstacle(model.outline)
     if method == "quadrature" and obstacle:
         raise ValueError(f'Quadrature cannot serve this model: {obstacle}. Use method="auto".')

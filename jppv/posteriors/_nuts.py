@@ -69,10 +69,19 @@ def candidates(target: Target, key: Array, count: int, role: Role) -> tuple[Poin
 def _start(target: Target, key: Array) -> Chains:
     keys = jax.random.split(key)
     points, centring, _ = candidates(target, keys[0], CHAINS, Role.INFERRED)
-    return Chains(points, centring, centring, metric.identity(len(centring), centring.dtype), jnp.full(CHAINS, -3, centring.dtype), keys[1])
+    return Chains(
+        points,
+        centring,
+        centring,
+        metric.identity(len(centring), centring.dtype),
+        jnp.full(CHAINS, -3, centring.dtype),
+        keys[1],
+    )
 
 
-def _transition(target: Target, chains: Chains, depth: Array, point: Point, log_step: Array, key: Array) -> tuple[Any, ...]:
+def _transition(
+    target: Target, chains: Chains, depth: Array, point: Point, log_step: Array, key: Array
+) -> tuple[Any, ...]:
     keys = jax.random.split(key, 4)
     point = gibbs(target, keys[0], point, chains.centring, {}, {})
     if not (size := len(point.position)):
@@ -84,7 +93,9 @@ def _transition(target: Target, chains: Chains, depth: Array, point: Point, log_
     start, leap = velocity_verlet(lambda z: -target.log_density(moved(z), chains.centring), euclidean_kinetic_energy)
     state, step = start(jnp.zeros(size), jax.random.normal(keys[1], (size,))), jnp.exp(log_step)
     step *= jax.random.uniform(keys[2], minval=0.8, maxval=1.2)  # a fixed step can resonate with a normal density
-    tree = build_tree(leap, euclidean_kinetic_energy, state, jnp.ones(size), step, keys[3], max_tree_depth=(depth, _DEPTH))
+    tree = build_tree(
+        leap, euclidean_kinetic_energy, state, jnp.ones(size), step, keys[3], max_tree_depth=(depth, _DEPTH)
+    )
     acceptance = jnp.nan_to_num(tree.sum_accept_probs / tree.num_proposals)
     return moved(tree.z_proposal), -tree.z_proposal_pe, tree.diverging, acceptance
 
@@ -115,20 +126,30 @@ def gradients(target: Target, points: Point, centring: Array, live: Any = None) 
     """Of the log density, at a batch of points."""
 
     def gradient(point: Point) -> Array:
-        return jax.grad(lambda position: target.log_density(point._replace(position=position), centring, live))(point.position)
+        return jax.grad(lambda position: target.log_density(point._replace(position=position), centring, live))(
+            point.position
+        )
 
     return target.each(gradient, points)
 
 
-def _fit(target: Target, points: Point, centring: Array, weights: Array) -> tuple[Point, Array, tuple[Array, Array, Array]]:
+def _fit(
+    target: Target, points: Point, centring: Array, weights: Array
+) -> tuple[Point, Array, tuple[Array, Array, Array]]:
     """The points and their gradients under the centring that suits them; and that centring, their centre and root."""
-    visits = target.each(lambda point: target.visit(point, centring)._replace(log_probs={}, data=None, limits=None), points)
+    visits = target.each(
+        lambda point: target.visit(point, centring)._replace(log_probs={}, data=None, limits=None), points
+    )
     centred = (x[:, : len(centring)] for x in (visits.point.position, visits.location, visits.scale))
     centring = metric.fit_centring(*centred, weights)
     points = points._replace(position=recentred(visits, centring))
     slopes = gradients(target, points, centring)
     centre = jnp.sum(jnp.where(weights[:, None] > 0, points.position, 0), axis=0) / weights.sum()
-    return points, slopes, (centring, centre, metric.fit_root(points.position, slopes, weights) if len(centre) else centre)
+    return (
+        points,
+        slopes,
+        (centring, centre, metric.fit_root(points.position, slopes, weights) if len(centre) else centre),
+    )
 
 
 def adopt(target: Target, points: Point, key: Array) -> tuple[Chains, Point, Array]:
@@ -165,7 +186,9 @@ def warm_up(target: Target, key: Array) -> Chains:
         return number + 1, _retune(target, chains, run, number) if len(chains.centring) else chains
 
     number, chains = repeat(lambda state: state[0] < _WINDOWS - 2, window, (jnp.int32(0), _start(target, key)))
-    return repeat(lambda state: state[0] < _WINDOWS, lambda s: (s[0] + 1, advance(target, s[1], s[0])[0]), (number, chains))[1]
+    return repeat(
+        lambda state: state[0] < _WINDOWS, lambda s: (s[0] + 1, advance(target, s[1], s[0])[0]), (number, chains)
+    )[1]
 
 
 def sample(target: Target, chains: Chains) -> tuple[Chains, Run]:

@@ -133,13 +133,19 @@ def placeholder(site: Mapping[str, Any]) -> Any:
     return transform(jnp.zeros(transform.inverse_shape(shape)))
 
 
-def trace(fn: Callable[..., Any], inputs: Mapping[str, Any], value_of: Callable[[Any], Any], key: Any) -> dict[str, Any]:
+def trace(
+    fn: Callable[..., Any], inputs: Mapping[str, Any], value_of: Callable[[Any], Any], key: Any
+) -> dict[str, Any]:
     """The sites of one run in which `value_of` sets the latent ones, or returns None to have them drawn."""
-    substituted = handlers.substitute(handlers.seed(fn, key), substitute_fn=lambda site: value_of(site) if is_latent(site) else None)
+    substituted = handlers.substitute(
+        handlers.seed(fn, key), substitute_fn=lambda site: value_of(site) if is_latent(site) else None
+    )
     found = handlers.trace(substituted).get_trace(**as_keywords(inputs))
     for name, site in found.items():
         if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
-            raise ValueError(f"The plate {name!r} subsamples. Remove `subsample_size`: the posterior needs all the data.")
+            raise ValueError(
+                f"The plate {name!r} subsamples. Remove `subsample_size`: the posterior needs all the data."
+            )
     return {name: site for name, site in found.items() if site["type"] in ("sample", "deterministic")}
 
 
@@ -167,13 +173,25 @@ def _survey(fn: Callable[..., Any], inputs: Mapping[str, Any]) -> tuple[dict[str
             else:
                 kind = "discrete" if given.support.is_discrete else "continuous"
                 own = shape if given.support.is_discrete else tuple(biject_to(given.support).inverse_shape(shape))
-                sites[name] = Site(name, kind, shape, own, plates, event, name in stepwise, _sites.is_proper(given), _sites.values(given))
+                sites[name] = Site(
+                    name,
+                    kind,
+                    shape,
+                    own,
+                    plates,
+                    event,
+                    name in stepwise,
+                    _sites.is_proper(given),
+                    _sites.values(given),
+                )
         return {name: site["value"] for name, site in found.items() if is_latent(site)}
 
     return sites, jax.eval_shape(lambda inputs: call_unshared(run, inputs), inputs)
 
 
-def _dependencies(fn: Callable[..., Any], inputs: Any, values: dict[str, Any], predict: str) -> dict[Hashable, set[str]]:
+def _dependencies(
+    fn: Callable[..., Any], inputs: Any, values: dict[str, Any], predict: str
+) -> dict[Hashable, set[str]]:
     """The nearest sites from which each site, each support and Y's mean are computed."""
     keys: list[Hashable] = []
 
@@ -185,7 +203,9 @@ def _dependencies(fn: Callable[..., Any], inputs: Any, values: dict[str, Any], p
                 outputs += [(("value", name), site["value"])]
                 continue
             parts = [site["fn"], site["scale"], site["value"] if site["is_observed"] else None]
-            outputs += [(name, x) for x in jax.tree.leaves(parts)] + [(("support", name), x) for x in _sites.bounds(site["fn"])]
+            outputs += [(name, x) for x in jax.tree.leaves(parts)] + [
+                (("support", name), x) for x in _sites.bounds(site["fn"])
+            ]
             if name == predict and _has_moments(name, site):
                 outputs += [(Y, _sites.moments(name, site["fn"])[0])]
         keys[:] = [key for key, x in outputs if isinstance(x, jax.core.Tracer)]
@@ -250,7 +270,9 @@ def _outline(fn: Callable[..., Any], predict: str, groups: Groups, structure: An
         moves = bool(depends.get(("support", name)))
         role = Role.INFERRED if name in informed else Role.FUTURE if name in held else Role.AVERAGED
         sites[name] = replace(site, parents=tuple(sorted(dag.pred[name])), anchored=not moves, role=role)
-    latent = sorted((s for name, s in sites.items() if name in values and name in informed | needed), key=lambda s: s.role)
+    latent = sorted(
+        (s for name, s in sites.items() if name in values and name in informed | needed), key=lambda s: s.role
+    )
 
     mean = tuple(map(Node, sorted(depends.get(Y, ())) if by_moments else [predict]))
     nodes = tuple((name, tuple(map(Node, own))) for name, own in groups)

@@ -21,7 +21,6 @@ class Points:
         self.axes = tuple(sorted({axis for along in varying.axes for axis in along}))
         self.shape, self._varying, self._dtype = window(self.axes, varying.shape), varying, dtype
         self.count = prod(self.shape)
-        require_memory(self.count * 2**9, f"A NumPyro model at {self.count:,} points", "Use fewer points.")
         self.middle = int(np.ravel_multi_index([size // 2 for size in self.shape], self.shape)) if self.shape else 0
         self._done = np.zeros(self.count, bool)
         self._table: Any = None

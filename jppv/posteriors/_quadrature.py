@@ -50,7 +50,9 @@ def solve(target: Target, evidence: bool, fine: bool = False) -> Solution:
     summaries = found.rows[..., None]
     explained = stop_gradient(jax.vmap(outline.lattice.explained)(summaries))
     # Terms that are nothing beside Var m need not be known to more digits than it has.
-    error = jnp.maximum(average(found.error, jnp.maximum(explained, 1e-3 * stop_gradient(found.rows[:, 1]))), found.mass_error)
+    error = jnp.maximum(
+        average(found.error, jnp.maximum(explained, 1e-3 * stop_gradient(found.rows[:, 1]))), found.mass_error
+    )
     error = jnp.where(jnp.isfinite(found.rows).all(axis=1), error, jnp.inf)
     data = jnp.sort(fixed.visit(Point(starts[0], {})).data) if evidence else None
     return Solution(Values(summaries, found.log_mass[None]), {}, {"error": error}, data)

@@ -85,7 +85,9 @@ def _chain(target: Target, task: Any, centring: Array, root: Array, point: Point
 
 
 @compiled(static=("subsets", "count"))
-def resample(target: Target, draws: Visit, centring: Array, leaps: Array, key: Array, subsets: tuple[int, ...], count: int) -> Inner:
+def resample(
+    target: Target, draws: Visit, centring: Array, leaps: Array, key: Array, subsets: tuple[int, ...], count: int
+) -> Inner:
     """From `count` draws of each block, for each subset, with `leaps` leapfrog steps in each transition."""
     blocks, length = draws.mean.shape[:2]
     begun, sample = (jax.tree.map(lambda x: x[:, starts(length, n)], draws) for n in (count, 16))  # noqa: B023

@@ -33,7 +33,9 @@ class Draws(NamedTuple):
 
 def visits(target: Target, draws: Draws) -> Visit:
     """At each draw."""
-    return target.each(target.predict, draws.points, jax.random.split(draws.key, draws.points.position.shape[:2]), axes=2)
+    return target.each(
+        target.predict, draws.points, jax.random.split(draws.key, draws.points.position.shape[:2]), axes=2
+    )
 
 
 def weigh(draws: Draws, visit: Visit) -> tuple[Array, Array]:
@@ -45,7 +47,9 @@ def weigh(draws: Draws, visit: Visit) -> tuple[Array, Array]:
     return draws.weights * ratios / mean[0], (mean / mean[0]).at[0].set(peak + jnp.log(mean[0]))
 
 
-def by_prediction(subsets: tuple[int, ...], visit: Visit, weights: Array, rich: bool, keep: Array | None = None) -> tuple[Array, Fit]:
+def by_prediction(
+    subsets: tuple[int, ...], visit: Visit, weights: Array, rich: bool, keep: Array | None = None
+) -> tuple[Array, Fit]:
     """Each prediction's summary and fit. Of the residuals, only those at the places `keep` in each block."""
 
     def one(fixed: tuple[list[Array], Array], mean: Array, variance: Array) -> tuple[Array, Fit]:
@@ -57,12 +61,16 @@ def by_prediction(subsets: tuple[int, ...], visit: Visit, weights: Array, rich: 
 
 
 @compiled(static=("wrt", "rich"))
-def reweighted(target: Target, draws: Draws, wrt: tuple[str, ...], rich: bool) -> tuple[Values, Array, dict[str, Values]]:
+def reweighted(
+    target: Target, draws: Draws, wrt: tuple[str, ...], rich: bool
+) -> tuple[Values, Array, dict[str, Values]]:
     """The regression's values at the target, with the evidence as a log ratio; its doubt; and its derivatives."""
     return at_target(target, draws, wrt, rich)
 
 
-def at_target(target: Target, draws: Draws, wrt: tuple[str, ...], rich: bool) -> tuple[Values, Array, dict[str, Values]]:
+def at_target(
+    target: Target, draws: Draws, wrt: tuple[str, ...], rich: bool
+) -> tuple[Values, Array, dict[str, Values]]:
     """`reweighted`, to trace."""
 
     def values(changes: dict[str, Array]) -> tuple[Values, Array]:

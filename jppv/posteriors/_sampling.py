@@ -98,6 +98,7 @@ class Verdict(NamedTuple):
 @compiled
 def complete(target: Target, points: Point, centring: Array, key: Array) -> Visit:
     """Draws in blocks, centred and with their future sites."""
+
     def drawn(point: Point, key: Array) -> Point:
         return target.visit(point, centring, key).point.cut(target.outline, Role.FUTURE)
 
@@ -121,7 +122,9 @@ def _log_evidence(target: Target, chains: _nuts.Chains, points: Point, weights: 
 
 
 @compiled(static=("subsets", "held", "count"))
-def _assess(subsets: tuple[int, ...], visit: Visit, weights: Array, inner: Inner, held: tuple[int, ...], count: int) -> Round:
+def _assess(
+    subsets: tuple[int, ...], visit: Visit, weights: Array, inner: Inner, held: tuple[int, ...], count: int
+) -> Round:
     picks, rows = starts(weights.shape[1], count), np.array(held, int)
     summaries, fit = by_prediction(subsets, visit, weights, True, picks)
     share = weights[:, picks] / weights[:, picks].sum()
@@ -141,7 +144,16 @@ def _assess(subsets: tuple[int, ...], visit: Visit, weights: Array, inner: Inner
     )
 
 
-def measure(target: Target, plan: Plan, chains: _nuts.Chains, leaps: Array, points: Point, visit: Visit, draws: Draws, count: int) -> Round:
+def measure(
+    target: Target,
+    plan: Plan,
+    chains: _nuts.Chains,
+    leaps: Array,
+    points: Point,
+    visit: Visit,
+    draws: Draws,
+    count: int,
+) -> Round:
     """One round's estimates, from draws in blocks. Inner chains start from `count` draws of each."""
     outline, held, keys = target.outline, tuple(plan.held(target.outline)), _keys(chains.key)
     if held:
@@ -182,7 +194,9 @@ def conclude(outline: Outline, plan: Plan, found: Round) -> tuple[Values, Array,
         believed = (memory(found) < _MEMORY) & ~(few & (excess > 0.02 * spread + 2 * found.misfit[rows]))
         believed &= abs(found.stuck) < 0.01 * spread
         chosen = jnp.where(believed[:, None], found.resampled, summary[SUBSETS][rows])
-        doubt = found.doubt.at[rows].set(jnp.where(believed, abs(found.stuck) + excess * memory(found), found.doubt[rows]))
+        doubt = found.doubt.at[rows].set(
+            jnp.where(believed, abs(found.stuck) + excess * memory(found), found.doubt[rows])
+        )
         misfit = (found.misfit + found.doubt).at[rows].max(jnp.where(believed, excess, 0))
         summary = lattice.doubted(summary.at[SUBSETS.start + rows].set(chosen), doubt)
         measures = {"lack_of_fit": average(misfit.max(initial=0), spread)}

@@ -45,7 +45,9 @@ def as_decomposition(outline: Outline, solution: Solution, method: str) -> Decom
     )
     if solution.data is not None:
         log, data = (jnp.broadcast_to(x, (len(d.total), len(x))) for x in (solution.values.log_evidence, solution.data))
-        d = dataclasses.replace(d, evidence=Evidence(log[:, 0], "observed sites", (data,), log[:, 1:] if log.shape[1] > 1 else None))
+        d = dataclasses.replace(
+            d, evidence=Evidence(log[:, 0], "observed sites", (data,), log[:, 1:] if log.shape[1] > 1 else None)
+        )
     plates = {len(site.shape) - site.event + axis: name for name, axis in site.plates}
     labels = Labels(tuple(plates.get(axis, f"{site.name}_{axis}") for axis in range(len(site.shape))))
     return with_labels(jax.tree.map(lambda x: x.reshape(site.shape + x.shape[1:]), d), labels)
@@ -73,7 +75,9 @@ class Solved(KeywordModel):
         return self.outline.graph
 
     def point(self, context: Context) -> tuple[Decomposition, Any]:
-        found = jax.tree.map(lambda x: jnp.asarray(x)[tuple(self.arguments[position_name(a)] for a in self.axes)], self.table)
+        found = jax.tree.map(
+            lambda x: jnp.asarray(x)[tuple(self.arguments[position_name(a)] for a in self.axes)], self.table
+        )
         if found.slopes:
             steps = {name: self.arguments[name] - jax.lax.stop_gradient(self.arguments[name]) for name in found.slopes}
             found = found._replace(values=jax.tree.map(jnp.add, found.values, along(found.slopes, steps)))

@@ -34,7 +34,12 @@ def block_weights(weights: Array) -> Array:
 
 
 def summarise(
-    subsets: tuple[int, ...], variables: Sequence[Array], mean: Array, variance: Array, weights: Array, rich: bool = True
+    subsets: tuple[int, ...],
+    variables: Sequence[Array],
+    mean: Array,
+    variance: Array,
+    weights: Array,
+    rich: bool = True,
 ) -> tuple[Array, Fit]:
     """The summary by regression, with no allowance for bias, and the fit. Every array is in blocks."""
     if subsets:

@@ -53,7 +53,9 @@ def _as_point(target: Target, values: dict[str, Array]) -> Point:
         return values[site["name"]] if site["name"] in values else placeholder(site)
 
     found, sites = trace(target.outline.fn, target.inputs, value_of, jax.random.key(0)), target.outline.by_name
-    position = [biject_to(found[s.name]["fn"].support).inv(values[s.name]) for s in target.outline.continuous(Role.INFERRED)]
+    position = [
+        biject_to(found[s.name]["fn"].support).inv(values[s.name]) for s in target.outline.continuous(Role.INFERRED)
+    ]
     return Point(join(position), {name: x.astype(int) for name, x in values.items() if sites[name].kind == "discrete"})
 
 
@@ -61,7 +63,10 @@ def _as_point(target: Target, values: dict[str, Array]) -> Point:
 def _prepare(target: Target, supplied: Supplied, key: Array) -> tuple[_nuts.Chains, Point, Visit, Draws, Array]:
     """The draws in blocks with their weights, and how far their mean gradient is from 0, in standard deviations."""
     fitted = stop_gradient(Target(target.outline, supplied.inputs, None))
-    values = {name: x.reshape(-1, *x.shape[2:]).astype(float if x.dtype.kind == "f" else int) for name, x in supplied.values.items()}
+    values = {
+        name: x.reshape(-1, *x.shape[2:]).astype(float if x.dtype.kind == "f" else int)
+        for name, x in supplied.values.items()
+    }
     points = fitted.each(lambda values: call_unshared(lambda x: _as_point(*x), (fitted, values)), values)
     count, size = points.position.shape
     chains, points, slopes = _nuts.adopt(fitted, points, key)
@@ -74,7 +79,9 @@ def _prepare(target: Target, supplied: Supplied, key: Array) -> tuple[_nuts.Chai
 
 
 @compiled(static=("outline", "plan"))
-def _judge(outline: Outline, plan: Plan, supplied: Supplied, found: Round, visit: Visit, weights: Array, drift: Array) -> Verdict:
+def _judge(
+    outline: Outline, plan: Plan, supplied: Supplied, found: Round, visit: Visit, weights: Array, drift: Array
+) -> Verdict:
     chains, length = next(iter(supplied.values.values())).shape[:2]
     watched = jnp.concatenate([visit.mean, *visit.variables], axis=-1).reshape(weights.size, -1)[: chains * length]
     mixed = mixing(watched.T.reshape(-1, chains, length)).worst()

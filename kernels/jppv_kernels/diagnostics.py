@@ -48,7 +48,9 @@ def greatest(values: Float[Array, "n"], count: int | None = None) -> Array:
     """The greatest of some non-negative values, in falling order: by default, the tail that Vehtari et al. (2024) advise."""
     count = count or max(min(len(values) // 5, int(3 * len(values) ** 0.5)), 5) + 1
     # XLA has a fast selection for float32 only, and a tail's shape needs no more digits.
-    return jax.lax.top_k(average(values, values.max()).astype(jnp.float32), count)[0].astype(values.dtype) * values.max()
+    return (
+        jax.lax.top_k(average(values, values.max()).astype(jnp.float32), count)[0].astype(values.dtype) * values.max()
+    )
 
 
 def pareto_k(top: Float[Array, "tail"]) -> Array:

@@ -14,7 +14,9 @@ def pooled(n: Array, ybar: Array, more: Array, total: Array) -> Array:
     return jnp.where(more > 0, average(n * ybar + total, n + more), ybar)
 
 
-def normal(key: Array, prior: tuple[Array, Array], noise: Array, n: Array, ybar: Array, more: Array) -> tuple[Array, Array]:
+def normal(
+    key: Array, prior: tuple[Array, Array], noise: Array, n: Array, ybar: Array, more: Array
+) -> tuple[Array, Array]:
     """All the observations' mean, and the new ones'. `prior` is mu's mean and variance, and `noise` a variance."""
     z = jax.random.normal(key, (2, *ybar.shape), ybar.dtype)
     mu = posterior_mean(*prior, ybar, n / noise) + jnp.sqrt(posterior_variance(prior[1], n / noise)) * z[0]

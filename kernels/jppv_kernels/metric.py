@@ -22,7 +22,12 @@ def identity(size: int, dtype: jnp.dtype) -> Array:
     return jnp.eye(size, dtype=dtype) if size <= MAX_DENSE else jnp.ones(size, dtype)
 
 
-def fit_root(positions: Float[Array, "n d"], gradients: Float[Array, "n d"], weights: Float[Array, "n"], free: Array | None = None) -> Array:
+def fit_root(
+    positions: Float[Array, "n d"],
+    gradients: Float[Array, "n d"],
+    weights: Float[Array, "n"],
+    free: Array | None = None,
+) -> Array:
     """A root of the geometric mean of the draws' covariance and the inverse of their gradients'.
 
     For a normal density that is its covariance exactly, even from draws that have not yet reached it (Seyboldt, Carlson
@@ -52,7 +57,9 @@ def fit_root(positions: Float[Array, "n d"], gradients: Float[Array, "n d"], wei
     inner, turn = jnp.linalg.eigh(matmul(matmul(half.T, covariance(x / scale[None])), half))
     root = matmul(half / jnp.maximum(values, 1e-12)[None], turn * jnp.maximum(inner, 1e-24)[None] ** 0.25)
     if free is not None:
-        root = jnp.linalg.cholesky(jnp.where(free[:, None] & free[None], matmul(root, root.T), jnp.eye(len(free), dtype=root.dtype)))
+        root = jnp.linalg.cholesky(
+            jnp.where(free[:, None] & free[None], matmul(root, root.T), jnp.eye(len(free), dtype=root.dtype))
+        )
     return scale[:, None] * jnp.where(jnp.isfinite(root).all(), root, jnp.eye(len(scale), dtype=root.dtype))
 
 

@@ -71,7 +71,9 @@ def _design(sizes: tuple[int, ...], subsets: tuple[int, ...], draws: int, rich: 
 
     needs = np.array([0, *elements, *elements[squares], *(reduce(or_, (owners[at] for at, _ in p)) for p in products)])
     costs = np.array([*map(basis.cost, products)])
-    costs = np.concatenate([np.zeros(1 + len(elements)), np.full(len(squares), _LEVELS[2]), costs / costs.max(initial=1)])
+    costs = np.concatenate(
+        [np.zeros(1 + len(elements)), np.full(len(squares), _LEVELS[2]), costs / costs.max(initial=1)]
+    )
     levels = np.unique(np.searchsorted(_LEVELS, costs), return_inverse=True)[1]
     order = np.argsort(levels, kind="stable")
     columns = [order[needs[order] & ~subset == 0] for subset in subsets]
@@ -102,7 +104,9 @@ def regress(
     Without `rich` the dictionary is small, and there is neither a curve nor a search for what was missed.
     """
     used = reduce(or_, subsets)
-    variables = [basis.standardise(x.reshape(-1, mean.size))[: len(x) * (used >> i & 1)] for i, x in enumerate(variables)]
+    variables = [
+        basis.standardise(x.reshape(-1, mean.size))[: len(x) * (used >> i & 1)] for i, x in enumerate(variables)
+    ]
     design = _design(tuple(map(len, variables)), subsets, mean.size, rich)
     w, y = weights.ravel(), basis.standardise(mean.ravel())
     plain = jnp.concatenate([jnp.ones_like(w)[None], *variables])
