@@ -5,7 +5,7 @@ import sys
 
 import jax
 
-from . import accuracy, calls, device, process, scale, sweeps
+from . import accuracy, calls, derivatives, device, posteriors, process, scale, sweeps
 from .timing import HEADER
 
 GROUPS = {
@@ -14,6 +14,12 @@ GROUPS = {
     "pooling": sweeps.pooling,
     "semi-conjugate": sweeps.semi_conjugate,
     "table": calls.tables,
+    "sampling": posteriors.sampling,
+    "anchors": posteriors.anchors,
+    "draws": posteriors.draws,
+    "coverage": posteriors.coverage,
+    "derivatives": derivatives.exact,
+    "sampled-derivatives": derivatives.sampled,
     "calls": calls.single,
     "cli": process.command_line,
     "memory": process.memory,

@@ -25,7 +25,13 @@ class Row(NamedTuple):
             met = self.ratio <= self.target if self.at_most else self.ratio >= self.target
             verdict = f"{'<=' if self.at_most else '>='} {self.target:,g} {'met' if met else 'MISSED'}"
         times = "".join(f"{'' if t is None else f'{t * 1e3:,.2f} ms':>13}" for t in (self.first, self.warm))
-        ratio = f"{self.ratio:,.0f}" if self.ratio >= 100 else f"{self.ratio:.2f}"
+        ratio = (
+            f"{self.ratio:,.0f}"
+            if self.ratio >= 100
+            else f"{self.ratio:.2f}"
+            if self.ratio > 0.1
+            else f"{self.ratio:.4f}"
+        )
         return f"{self.case:<44}{self.baseline:<40}{ratio:>8}x  {verdict:<17}{times}"
 
 
@@ -49,14 +55,15 @@ def compare(
     at_least: float | None = None,
     at_most: float | None = None,
     between: Callable[[], None] = lambda: None,
+    rounds: int = ROUNDS,
 ) -> Row:
     """The median ratio over alternating rounds. The baseline does 1 / `scale` of the work. `between` is not timed."""
     first, _ = seconds(ours), theirs()
-    rounds = []
-    for _ in range(ROUNDS):
+    times = []
+    for _ in range(rounds):
         between()
-        rounds.append((seconds(ours), seconds(theirs) * scale))
-    ratio, warm = statistics.median(b / a for a, b in rounds), statistics.median(a for a, _ in rounds)
+        times.append((seconds(ours), seconds(theirs) * scale))
+    ratio, warm = statistics.median(b / a for a, b in times), statistics.median(a for a, _ in times)
     if at_most is None:
         return Row(case, f"speed over {baseline}", ratio, at_least, False, first, warm)
     return Row(case, f"time over {baseline}", 1 / ratio, at_most, True, first, warm)

@@ -122,7 +122,9 @@ def from_dataset(ds: xr.Dataset) -> Decomposition:
         deviations = np.concatenate([*whole, *terms(DEVIATIONS, "deviation")], axis=-1)
     return Decomposition(
         variables,
-        *map(read, _WHOLE),
+        mean=read("predictive_mean"),
+        total=read("total"),
+        residual=read("residual"),
         parts=terms("{}"),
         layout=Dense(len(variables)),
         story=Story(tuple(about["order"]), tuple(about["phrases"]), about["residual"]),

@@ -17,7 +17,6 @@ from ._layout import all_columns, term_labels
 from ._model import Model
 from ._precision import is_float
 
-
 _WHOLE = ("mean", "total", "residual")
 
 

@@ -80,6 +80,7 @@ def tabulated(model: Model, key: Array | None, dtype: np.dtype, wanted: Wanted) 
     for name, slope in slopes.items():
         pattern, rank = f"d({{}})_d({name})", len(next(iter(model.sources(name).values())))
         dims = tuple(f"{name}_{axis}" for axis in range(rank))
+        error: Any
         if output is None:
             inward = partial(jnp.moveaxis, source=range(-rank, 0), destination=range(valid.ndim, valid.ndim + rank))
             slope = jax.tree.map(inward, dataclasses.replace(slope, measures={}))

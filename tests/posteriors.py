@@ -40,7 +40,8 @@ def all_terms(d, variables=None):
 
 def assert_within_errors(found, errors, expected, count=3.5):
     np.testing.assert_array_less(
-        abs(np.asarray(found) - expected), count * np.asarray(errors) + 1e-9 * (1 + np.abs(expected))
+        abs(np.asarray(found) - np.asarray(expected)),
+        count * np.asarray(errors) + 1e-9 * (1 + abs(np.asarray(expected))),
     )
 
 

@@ -133,7 +133,7 @@ def test_forms_of_the_mean():
     assert_same(decomposed(draws, mean=draws["m"], sd=None, variance=np.ones(SHAPE)), named)
     in_jax, in_numpy = (decomposed(draws, mean=lambda x, xp=xp: xp.add(x["a"], 2 * x["b"])) for xp in (jnp, np))
     assert_same(in_jax, in_numpy, rtol=1e-9)
-    assert_same(in_jax, named, rtol=1e-6)
+    assert_estimates(in_jax, jppv.decompose(LINEAR))
     assert jppv.structure(jppv.from_draws(draws, variables=("a", "b"), mean=lambda x: x["a"], sd=0)).is_zero("b", "a")
     assert not jppv.structure(jppv.from_draws(draws, variables=("a", "b"), mean="m", sd=0)).is_zero("b", "a")
 

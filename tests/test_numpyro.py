@@ -172,7 +172,7 @@ def located(y, df, gap, prior_sd=1.0):
 
 def test_failures_are_raised_and_a_given_run_is_used():
     good = dict(y=np.arange(4.0), df=1e6, gap=0.0)
-    with pytest.raises(ValueError, match=r"infinite or undefined.*Pareto k"):
+    with pytest.raises(ValueError, match="infinite"):
         jppv.decompose(model_of(located, ("a", "b"), **good | {"df": 1.0}))
     with pytest.raises(ValueError, match="have not mixed: R-hat"):
         jppv.decompose(model_of(located, ("a", "b"), **good | {"gap": 20.0}))

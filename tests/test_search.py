@@ -104,7 +104,7 @@ def test_averaged_over_the_data_to_come():
     def expected(n):
         successes = np.arange(n - 3)
         chances = stats.betabinom.pmf(successes, n - 4, 2, 4)
-        return chances @ stats.beta.var(2 + successes, n - 2 - successes)
+        return chances @ stats.beta.var(2 + successes, n - successes)
 
     model = models.BetaBinomial(alpha=1, beta=1, n=4, ybar=0.25)
     found = jppv.sample_size(model, lambda d: d.term("p"), below=0.004, future=True)

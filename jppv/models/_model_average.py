@@ -326,7 +326,7 @@ def _deviations(d: Decomposition, ways: int) -> tuple[Array, ...]:
 
 def _worst(members: Sequence[Decomposition], batch: tuple[int, ...]) -> dict[str, Array]:
     """What the members measured of their own errors."""
-    combine = {"ess": jnp.min, "draws": jnp.sum, "divergences": jnp.sum}
+    combine: dict[str, Any] = {"ess": jnp.min, "draws": jnp.sum, "divergences": jnp.sum}
     return {
         name: combine.get(name, jnp.max)(
             jnp.stack([jnp.broadcast_to(d.measures[name], batch) for d in members if name in d.measures]), axis=0

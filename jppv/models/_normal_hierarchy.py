@@ -66,7 +66,7 @@ class NormalHierarchy(Summarised):
         return Graph((*pairwise(self.variables[::-1]), *arrows(self.variables[:1], DATA, Y)))
 
     def future_data(self, key: Array, n: Array) -> dict[str, Array]:
-        prior = (self.prior_mean, sum(sd**2 for sd in self.level_sd.values()))
+        prior: Any = (self.prior_mean, sum(sd**2 for sd in self.level_sd.values()))
         return {"ybar": future.normal(key, prior, self.noise_sd**2, self.n, self.ybar, n - self.n)[0]}
 
     def point(self, context: Context) -> tuple[Decomposition, Any]:

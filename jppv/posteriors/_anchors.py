@@ -19,8 +19,9 @@ from ._lattice import SPREAD, SUBSETS
 from ._outline import Outline
 from ._points import Points
 from ._reweighting import Draws, at_target, visits, weigh
-from ._sampling import Plan, Status
+from ._round import Plan, with_data
 from ._solution import Solution, Values
+from ._verdict import Status, explain
 
 _LEAST_SHARE = 0.05  # of the draws that must stay effective for a point to be within an anchor's reach
 _PARETO_K = 0.5  # up to which the weights have a variance, and so the estimates a standard error
@@ -116,8 +117,8 @@ def _serve(
         progress = _sampling.step(target, plan, progress)
         chains, totals, count = progress.chains, jax.tree.map(np.add, totals, carried(progress.draws)), count + 1
     if verdict.status != Status.DONE:
-        fail(anchor, _sampling.explain(verdict, tolerance))
-    own = jax.tree.map(np.asarray, _sampling.with_data(target, plan, verdict, draws).solution)
+        fail(anchor, explain(verdict, tolerance))
+    own = jax.tree.map(np.asarray, with_data(target, plan, verdict, draws).solution)
     plain, limit = jax.tree.map(lambda x: x[active == anchor][0] / count, totals[0]), _PATIENCE * count
 
     def fill(index: np.ndarray, values: Values, slopes: Any, about: dict[str, np.ndarray]) -> None:

@@ -214,7 +214,7 @@ def draw_weights(source: Source, weights: Any, columns: Sequence[Any], mean: Any
     # Copies of a draw are equal in a random projection, and nothing else is.
     random = np.random.default_rng(0)
     shuffled, scales = random.permutation(values.size), random.uniform(1, 2, len(rows)) / (rows.std(axis=1) + 1e-300)
-    keys = sum(scale * (row - row[0]) for scale, row in zip(scales, rows))
+    keys: Any = sum(scale * (row - row[0]) for scale, row in zip(scales, rows))
     _, kept, copies = np.unique(keys[shuffled], return_index=True, return_inverse=True)
     if len(kept) == values.size or len(kept) <= _DISTINCT or not _is_continuous(rows[:, shuffled[kept]]):
         return values.ravel()

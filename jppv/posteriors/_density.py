@@ -37,19 +37,19 @@ class Point(NamedTuple):
 
 
 class Visit(NamedTuple):
-    """All that a run yields. The compiler drops whatever a caller does not use."""
+    """All that a run yields. The compiler drops whatever a caller does not use, or sets to None."""
 
     log_density: Array
     averaged_log_density: Array  # that of the averaged sites alone
-    point: Point  # centred, and with every site
-    location: Array  # of each coordinate; 0 and 1 where the family has none
-    scale: Array
+    point: Any  # centred, and with every site
+    location: Any  # of each coordinate; 0 and 1 where the family has none
+    scale: Any
     variables: tuple[Array, ...]  # each one's elements
     mean: Array  # for each prediction
     variance: Array
     log_probs: dict[str, Array]  # by site, elementwise
-    limits: Array  # the bounds of the supports that no transform takes care of
-    data: Array
+    limits: Any  # the bounds of the supports that no transform takes care of
+    data: Any
 
 
 def split(sites: Sequence[Site], position: Array) -> dict[str, Array]:
@@ -240,6 +240,5 @@ class Target(eqx.Module):
 
 def recentred(visit: Any, centring: Array) -> Array:
     """The position of a visit, or of a batch of them, under another centring. A short one leaves out the future."""
-    return from_centred(
-        *(x[..., : len(centring)] for x in (visit.point.position, visit.location, visit.scale)), centring
-    )
+    position, location, scale = (x[..., : len(centring)] for x in (visit.point.position, visit.location, visit.scale))
+    return from_centred(position, location, scale, centring)

@@ -60,7 +60,7 @@ class Lattice:
 
     def doubted(self, summary: Array, doubt: Array) -> Array:
         """With an allowance for each subset's bias."""
-        odd = np.array([subset.bit_count() % 2 == 1 for subset in self.subsets], bool)
+        odd = jnp.array([subset.bit_count() % 2 == 1 for subset in self.subsets], bool)
         return summary.at[SUBSETS].set(allow(summary[SUBSETS], doubt, odd))
 
     def _by_class(self, summary: Array) -> Array:
@@ -90,7 +90,9 @@ class Lattice:
         rows = jnp.concatenate([jnp.stack([summary[MEAN], total, residual]), v[high] - v[low]])
         return Decomposition(
             self.variables,
-            *rows[:3, 0],
+            mean=rows[0, 0],
+            total=rows[1, 0],
+            residual=rows[2, 0],
             parts=(rows[3:, 0],),
             layout=layout,
             story=Story.plain(self.variables),

@@ -28,10 +28,11 @@ from ._density import Target
 from ._flow import compiled
 from ._outline import Outline, Role, outline, placeholder, trace
 from ._points import Points
-from ._sampling import Plan, Status, Verdict
+from ._round import Plan
 from ._solution import Solution, Solved, as_decomposition
 from ._supplied import Supplied
 from ._variables import Groups, read_groups
+from ._verdict import Status, Verdict, explain
 
 _METHODS = ("auto", "quadrature", "resampling", "regression")
 _CHUNK = 16
@@ -143,7 +144,7 @@ class NumPyroModel(KeywordModel):
             if points.count == 1:
                 verdict = model._sample(target, plan, key)
                 if verdict.status != Status.DONE:
-                    fail(0, _sampling.explain(verdict, self.tolerance))
+                    fail(0, explain(verdict, self.tolerance))
                 points.fill(np.zeros(1, int), jax.tree.map(lambda x: np.asarray(x)[None], verdict.solution))
                 method = model._sampled_method(plan)
             else:

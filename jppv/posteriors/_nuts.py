@@ -140,8 +140,8 @@ def _fit(
     visits = target.each(
         lambda point: target.visit(point, centring)._replace(log_probs={}, data=None, limits=None), points
     )
-    centred = (x[:, : len(centring)] for x in (visits.point.position, visits.location, visits.scale))
-    centring = metric.fit_centring(*centred, weights)
+    position, location, scale = (x[:, : len(centring)] for x in (visits.point.position, visits.location, visits.scale))
+    centring = metric.fit_centring(position, location, scale, weights)
     points = points._replace(position=recentred(visits, centring))
     slopes = gradients(target, points, centring)
     centre = jnp.sum(jnp.where(weights[:, None] > 0, points.position, 0), axis=0) / weights.sum()

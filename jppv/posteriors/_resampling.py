@@ -100,8 +100,8 @@ def resample(
         points = jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), points)
         root = own
         if len(own):
-            found = (jnp.where(free, x, 0) for x in (points.position, gradients(target, points, own, live)))
-            root = metric.fit_root(*found, jnp.ones(len(points.position)), free)
+            positions, slopes = (jnp.where(free, x, 0) for x in (points.position, gradients(target, points, own, live)))
+            root = metric.fit_root(positions, slopes, jnp.ones(len(points.position)), free)
         twice = jax.tree.map(lambda x: jnp.stack([x, x], axis=2), begun.point._replace(position=recentred(begun, own)))
         keys = jax.random.split(key, (blocks, begun.mean.shape[1], 2))
         means, moved = target.each(lambda *each: _chain(target, task[:2], own, root, *each), twice, keys, axes=3)

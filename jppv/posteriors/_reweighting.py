@@ -48,7 +48,7 @@ def weigh(draws: Draws, visit: Visit) -> tuple[Array, Array]:
 
 
 def by_prediction(
-    subsets: tuple[int, ...], visit: Visit, weights: Array, rich: bool, keep: Array | None = None
+    subsets: tuple[int, ...], visit: Visit, weights: Array, rich: bool, keep: Any = None
 ) -> tuple[Array, Fit]:
     """Each prediction's summary and fit. Of the residuals, only those at the places `keep` in each block."""
 

@@ -33,8 +33,8 @@ class Solution(NamedTuple):
 
     values: Values
     slopes: dict[str, Values]  # by input
-    measures: dict[str, Array]  # for each prediction
-    data: Array | None  # the observations in order, if the evidence is wanted
+    measures: dict[str, Any]  # for each prediction
+    data: Any  # the observations in order, if the evidence is wanted
 
 
 def as_decomposition(outline: Outline, solution: Solution, method: str) -> Decomposition:

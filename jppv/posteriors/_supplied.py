@@ -13,15 +13,16 @@ from jppv_kernels.diagnostics import greatest, pareto_k
 from jppv_kernels.ratios import average
 
 from .._precision import call_unshared
-from . import _nuts, _sampling
+from . import _nuts, _round
 from ._density import Point, Target, Visit, join
 from ._flow import compiled, repeat
 from ._outline import Outline, Role, placeholder, trace
 from ._reweighting import Draws, visits, weigh
-from ._sampling import Plan, Round, Status, Verdict
+from ._round import Plan, Round
 from ._solution import Solution
 from ._sources import Source
 from ._summary import INFINITE_TAIL, MIN_DRAWS, R_HAT, UNRELIABLE_WEIGHTS, block_weights, in_blocks, mixing
+from ._verdict import Status, Verdict
 
 SOURCE = "the given MCMC run"
 _STARTS = 32
@@ -68,10 +69,10 @@ def _prepare(target: Target, supplied: Supplied, key: Array) -> tuple[_nuts.Chai
         for name, x in supplied.values.items()
     }
     points = fitted.each(lambda values: call_unshared(lambda x: _as_point(*x), (fitted, values)), values)
-    count, size = points.position.shape
+    count = len(points.position)
     chains, points, slopes = _nuts.adopt(fitted, points, key)
     points = jax.tree.map(lambda x: x[in_blocks(jnp.arange(count))], points)
-    drawn = _sampling.complete(fitted, points, chains.centring, key)
+    drawn = _round.complete(fitted, points, chains.centring, key)
     draws = Draws(drawn.point, drawn.log_density, block_weights(jnp.ones(count)), key)
     visit = visits(target, draws)
     drift = average(abs(slopes.mean(axis=0)), slopes.std(axis=0)).max(initial=0)
@@ -85,7 +86,7 @@ def _judge(
     chains, length = next(iter(supplied.values.values())).shape[:2]
     watched = jnp.concatenate([visit.mean, *visit.variables], axis=-1).reshape(weights.size, -1)[: chains * length]
     mixed = mixing(watched.T.reshape(-1, chains, length)).worst()
-    values, _, measures = _sampling.conclude(outline, plan, found)
+    values, _, measures = _round.conclude(outline, plan, found)
     values = jax.tree.map(mixed.widened, values)
     shared = {
         "draws": chains * length,
@@ -111,12 +112,12 @@ def solve(target: Target, plan: Plan, key: Array, supplied: Supplied) -> Verdict
     chains, points, visit, draws, drift = _prepare(target, supplied, key)
 
     def attempt(leaps: Array) -> tuple[Array, Round]:
-        return leaps, _sampling.measure(target, plan, chains, leaps, points, visit, draws, _STARTS)
+        return leaps, _round.measure(target, plan, chains, leaps, points, visit, draws, _STARTS)
 
     _, found = repeat(
-        lambda state: (_sampling.retuned_leaps(state[1], state[0]) > state[0]).any() & (state[0].max(initial=0) < 80),
-        lambda state: attempt(_sampling.retuned_leaps(state[1], state[0])),
-        attempt(_sampling.first_leaps(target.outline, plan)),
+        lambda state: (_round.retuned_leaps(state[1], state[0]) > state[0]).any() & (state[0].max(initial=0) < 80),
+        lambda state: attempt(_round.retuned_leaps(state[1], state[0])),
+        attempt(_round.first_leaps(target.outline, plan)),
     )
     verdict = _judge(target.outline, plan, supplied, found, visit, draws.weights, drift)
-    return _sampling.with_data(target, plan, verdict, draws)
+    return _round.with_data(target, plan, verdict, draws)

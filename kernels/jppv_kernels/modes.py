@@ -1,7 +1,7 @@
 """Where a density of a few coordinates lies, by Newton's method from several starts."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ class Modes(NamedTuple):
         return centre, jnp.sum(self.shares[:, None, None] * each, axis=0)
 
 
-def _climb(log_density: Callable[[Array], Array], start: Array) -> tuple[Array, Array, Array, Array]:
+def _climb(log_density: Callable[[Array], Array], start: Array) -> tuple[Array, ...]:
     size = len(start)
     stencil = jnp.asarray(np.concatenate([np.zeros((1, size)), np.eye(size), -np.eye(size)]) * _REACH, start.dtype)
     lengths = jnp.array(_LENGTHS, start.dtype)
@@ -53,8 +53,8 @@ def _climb(log_density: Callable[[Array], Array], start: Array) -> tuple[Array, 
         settled = finite & (heights[best] - heights[0] < 1e-3) & (abs(jnp.log(values)).max() < 0.7)
         return count + 1, trials[best], root, heights[best], settled | jnp.isneginf(heights[best])
 
-    first = (0, start, jnp.eye(size, dtype=start.dtype) / 4, jnp.zeros((), start.dtype), False)
-    return jax.lax.while_loop(lambda state: (state[0] < _STEPS) & ~state[-1], step, first)[1:]  # type: ignore[arg-type]
+    first: Any = (0, start, jnp.eye(size, dtype=start.dtype) / 4, jnp.zeros((), start.dtype), False)
+    return jax.lax.while_loop(lambda state: (state[0] < _STEPS) & ~state[-1], step, first)[1:]
 
 
 def find_modes(log_density: Callable[[Array], Array], starts: Float[Array, "starts d"]) -> Modes:

@@ -6,7 +6,7 @@ Each grid is laid twice, half a step apart. The two rules err in opposite direct
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -61,7 +61,7 @@ def _guarded(at: Integrand, peak: Array, refuge: Array) -> Integrand:
         return converted(x, jnp.array(True), *constants)
 
     @value.defjvp
-    def _jvp(primals: tuple[Array, Sequence[Array]], tangents: tuple[Array, Sequence[Array]]) -> tuple[Array, Array]:
+    def _jvp(primals: tuple[Array, Sequence[Array]], tangents: tuple[Array, Sequence[Array]]) -> Any:
         usable = value(*stop_gradient(primals))[0] > 0
         return jax.jvp(lambda x, constants: converted(x, usable, *constants), primals, tangents)
 
@@ -113,7 +113,7 @@ def integrate(at: Integrand, modes: Modes, subsets: Sequence[Sequence[int]], lan
         for grid in grids
         for shift in (0, 1)
     ]
-    columns = tuple(np.array(column) for column in zip((*tasks[0][:3], True), *tasks))
+    columns: Any = tuple(np.array(column) for column in zip((*tasks[0][:3], True), *tasks))
     frame, found = jax.lax.scan(rule, modes.moments(), columns)
     log_mass, rows, rim_mass, rim_variance = (x[1:] for x in found)
 

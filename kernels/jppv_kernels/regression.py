@@ -40,7 +40,7 @@ class Fit(NamedTuple):
     misfit: Array  # what the dictionary was seen to miss, and is already taken off `unexplained`
     doubt: Array  # what may still be missed
     crossed: Estimate  # the mean square of the out-of-fold residuals
-    residuals: Float[Array, "subsets BLOCKS n"]  # out of fold
+    residuals: Any  # out of fold, shaped (subsets, BLOCKS, n)
 
 
 class _Design(NamedTuple):
