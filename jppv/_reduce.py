@@ -170,11 +170,14 @@ class Reduction:
                 x = np.concatenate([join(x[:, :half], x[:, half : 2 * half]), x[:, 2 * half :]], axis=1)
             x = x[:, 0]
         low, high, _, _, total, dropped = x
-        with np.errstate(invalid="ignore"):
-            # Rounding must not take a mean past an extreme, or away from a constant.
-            mean = np.where(np.isfinite(total), np.clip((total + dropped) / prod(lengths), low, high), total)
+        found = np.empty((3, *x.shape[1:]))
+        found[0], found[1], found[2], mean = low, total, high, found[1, ...]
+        np.add(mean, dropped, out=mean, where=(finite := np.isfinite(total)))
+        mean /= prod(lengths)
+        # Rounding must not take a mean past an extreme, or away from a constant.
+        np.clip(mean, low, high, out=mean, where=finite)
         dtype = next(iter(self.cases.all.values())).job.dtype
-        return np.stack([low, mean, high]).astype(dtype, copy=False), _unravel(x[2:4], lengths)
+        return found.astype(dtype, copy=False), _unravel(x[2:4], lengths)
 
 
 def _unravel(flat: np.ndarray, lengths: list[int]) -> list[np.ndarray]:

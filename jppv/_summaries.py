@@ -77,33 +77,35 @@ def summarise(job: Job, reduced: Axes, origin: Shape, whole: Shape, advance: Adv
         chunks = Chunks(job, size, job.share(), (statistics, reduced, job.dtype, platform, size, tile), reduced)
     strides = {axis: prod(window(reduced[i + 1 :], whole)) for i, axis in enumerate(reduced)}
     constant = [tuple(axis for axis in kernel.kept_axes(shape) if axis not in kept) for kept in kernel.kept]
+    summaries = [np.zeros(x) for x in shapes]
 
-    def convert(chunk: Chunk, out: Sequence[np.ndarray]) -> tuple[Chunk, dict[int, np.ndarray] | None]:
+    def convert(chunk: Chunk, out: Sequence[np.ndarray]) -> tuple[Chunk, list[tuple[np.ndarray, np.ndarray]] | None]:
+        """The first chunk along the reduced axes goes straight to its place. Any other is returned, to be joined."""
         if not out[0].all():
             return chunk, None
-        found = {}
+        fresh, found = [slice(start + seen, start + n) for start, seen, n in zip(*chunk)], []
         for leaf, (own, kept) in enumerate(zip(kernel.own, kernel.kept)):
-            if chunk.leads(constant[leaf]):
-                unseen: Any = (..., *(slice(chunk.seen[axis], None) for axis in kept))
-                values, at = out[2 * leaf + 1][unseen], out[2 * leaf + 2][unseen]
-                found[leaf] = summary = np.zeros((FIELDS, *values.shape[1:]))
-                summary[:2], summary[4] = values[:2], values[2]
-                summary[2:4] = sum((origin[axis] + chunk.starts[axis]) * strides[axis] for axis in own)
-                for axis in own[:0:-1]:
-                    at, last = np.divmod(at, size[axis])
-                    summary[2:4] += last * float(strides[axis])
-                summary[2:4] += at * float(strides[own[0]]) if own else 0
+            if not chunk.leads(constant[leaf]):
+                continue
+            unseen: Any = (..., *(slice(chunk.seen[axis], None) for axis in kept))
+            values, at = out[2 * leaf + 1][unseen], out[2 * leaf + 2][unseen]
+            summary = place = summaries[leaf][(..., *window(kept, fresh))]
+            if not chunk.leads(reduced):
+                summary = np.zeros(place.shape)
+                found.append((place, summary))
+            position = float(sum((origin[axis] + chunk.starts[axis]) * strides[axis] for axis in own))
+            for axis in own[::-1]:
+                at, last = np.divmod(at, size[axis]) if axis != own[0] else (at, at)
+                position = position + last * float(strides[axis])
+            summary[:2], summary[2:4], summary[4] = values[:2], position, values[2]
         return chunk, found
 
-    summaries = [np.empty(x) for x in shapes]
     for chunk, found in _in_order(chunks, convert):
         if found is None:
             index = _stream.run(cut_job(job, chunk.corner), [], lambda _: None, keeps=False) or (0,) * len(shape)
             raise InvalidPointError(tuple(start + at for start, at in zip(chunk.starts, index)))
-        fresh = [slice(start + seen, start + n) for start, seen, n in zip(*chunk)]
-        for leaf, summary in found.items():
-            part = summaries[leaf][(..., *window(kernel.kept[leaf], fresh))]
-            part[...] = summary if chunk.leads(reduced) else join(part, summary)
+        for place, summary in found:
+            place[...] = join(place, summary)
         advance(chunk.points)
     return summaries
 

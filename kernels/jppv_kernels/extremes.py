@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-ROWS = 8  # the longest reduction that a CPU's compiler unrolls, and so vectorises across its other axes
+_ROWS = 8  # the longest reduction that a CPU's compiler unrolls, and so vectorises across its other axes
 _FEW = 32  # values that are not worth another level of the tree
 _FAR = 2**30  # beyond any position
 
@@ -50,8 +50,8 @@ def in_tree(values: Any, identity: Any, combine: Callable[[Any, Any], Any]) -> A
     before, size, after = jax.tree.leaves(values)[0].shape
     while size > 1:
         rows = size
-        if size > ROWS and before * size * after > _FEW:
-            rows = max((rows for rows in range(3, ROWS + 1) if size % rows == 0), default=ROWS)
+        if size > _ROWS and before * size * after > _FEW:
+            rows = max((rows for rows in range(3, _ROWS + 1) if size % rows == 0), default=_ROWS)
         padding, size = [(0, 0, 0), (0, -size % rows, 0), (0, 0, 0)], -(-size // rows)
         leaves, structure = jax.tree.flatten(values)
         padded = (jax.lax.pad(x, fill, padding) for x, fill in zip(leaves, jax.tree.leaves(identity)))

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .extremes import ROWS, Summary, by_search, in_one_pass, in_tree, nothing
+from .extremes import Summary, by_search, in_one_pass, in_tree, nothing
 from .pointwise import LANES, Axes, Pointwise, Shape, box, counts, cut, in_tiles, window, zeros
 
+_DEPTH = 128  # positions along the reduced axes of a CPU's tile, where the kept axes fill its vector units
 _SEARCHED = 128  # values, beyond which a CPU gains by looking for positions apart
 
 
@@ -35,7 +36,7 @@ class Summariser:
         inner = window(self.reduced, shape)
         if self.reduced[-1] == len(shape) - 1:
             return box(shape, points)
-        depth = min(ROWS**2, prod(inner)) if self.on_cpu else prod(inner)
+        depth = min(_DEPTH, prod(inner)) if self.on_cpu else prod(inner)
         kept = box(shape[len(inner) :], max(points // depth, min(points, LANES)))
         return box(inner, max(points // prod(kept), 1)) + kept
 
