@@ -107,25 +107,29 @@ class Store:
             raise ValueError(f"Another run is writing {self.path}. Wait for it to end, or stop it.") from None
         return mine
 
-    def create(self, frame: xr.Dataset, long: Mapping[str, Any], blank: xr.Dataset, sizes: Any, block: Any) -> None:
-        """Start afresh, with the coordinates of `frame` and the `long` ones, and variables like those of `blank`.
-
-        `sizes` and `block` map the grid's dimensions to their lengths in the store and in a chunk.
-        """
+    def _clear(self, needed: int) -> None:
+        """Remove all but the locks, unless even that would not make room for so many bytes."""
+        used = sum(file.lstat().st_size for file in self.path.rglob("*") if file.is_file())
+        if needed > (free := shutil.disk_usage(self.path).free + used):
+            words = f"The store needs {needed / 2**30:,.1f} GiB, and {free / 2**30:,.1f} are free"
+            raise OSError(errno.ENOSPC, words, str(self.path))
         for file in (self.path / _GROUP, self.waiting):  # first, so that what a kill leaves is no sweep's
             file.unlink(missing_ok=True)
         for entry in (*self.path.iterdir(), *self.ledger.iterdir()):
             if entry != self.ledger and not (entry.parent == self.ledger and entry.suffix == ".lock"):
                 shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+
+    def create(self, frame: xr.Dataset, long: Mapping[str, Any], blank: xr.Dataset, sizes: Any, block: Any) -> None:
+        """Start afresh, with the coordinates of `frame` and the `long` ones, and variables like those of `blank`.
+
+        `sizes` and `block` map the grid's dimensions to their lengths in the store and in a chunk.
+        """
         shapes = {name: [sizes.get(dim, n) for dim, n in x.sizes.items()] for name, x in blank.data_vars.items()}
         # Compressing costs several times as much as writing and saves little, except where values repeat.
         repeats = {
             name for name, x in blank.data_vars.items() if 0 in np.array(x.values.strides)[np.array(x.shape) > 1]
         }
-        needed = sum(prod(shape) * blank[name].dtype.itemsize for name, shape in shapes.items() if name not in repeats)
-        if needed > (free := shutil.disk_usage(self.path).free):
-            words = f"The store needs {needed / 2**30:,.1f} GiB, and {free / 2**30:,.1f} are free"
-            raise OSError(errno.ENOSPC, words, str(self.path))
+        self._clear(sum(prod(shapes[name]) * blank[name].dtype.itemsize for name in shapes.keys() - repeats))
 
         draft = self.ledger / "draft"
         further = [

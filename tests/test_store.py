@@ -2,7 +2,6 @@
 
 import errno
 import json
-import shutil
 
 import jax
 import jax.numpy as jnp
@@ -186,7 +185,7 @@ def test_an_invalid_point_is_named_and_blocks_no_correction(store):
     assert jppv.sweep(hierarchy(), GRID, store=store).total.notnull().all()
 
 
-def test_bad_stores_and_devices(store, monkeypatch):
+def test_bad_stores_and_devices(store):
     for options, message in [
         ({"store": 3}, "path of a folder"),
         ({"store": "s3://bucket/a.zarr"}, "file system"),
@@ -199,7 +198,10 @@ def test_bad_stores_and_devices(store, monkeypatch):
         with pytest.raises(ValueError, match=message):
             jppv.sweep(hierarchy(), GRID, **options)
     assert not store.exists()
-    usage = shutil.disk_usage(store.parent)._replace(free=10)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+
+
+def test_a_sweep_too_large_for_the_disk_replaces_nothing(store):
+    whole = jppv.sweep(hierarchy(), GRID, store=store).load()
     with pytest.raises(OSError, match="The store needs"):
-        jppv.sweep(hierarchy(), GRID, store=store)
+        jppv.sweep(hierarchy(), {"n": range(10**9), "level_sd.mu": range(10**6)}, store=store, overwrite=True)
+    xr.testing.assert_identical(xr.open_zarr(store).load(), whole)
