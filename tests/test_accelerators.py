@@ -1,4 +1,4 @@
-"""Every kernel, lowered for GPUs and TPUs on any machine."""
+"""Every kernel, lowered for GPUs and TPUs, and the branches that they take, on any machine."""
 
 import re
 from functools import partial
@@ -8,15 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import xarray as xr
 
 import jppv
+from jppv import _devices
+from jppv._chunks import Chunks
 from jppv._decompose import checked
 from jppv_kernels import pointwise
 from jppv_kernels.summarise import Summariser
 
-from .helpers import FAMILIES, covariance, hierarchy
+from .helpers import FAMILIES, assert_reduces, covariance, hierarchy
 
-ACCELERATOR = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 2**24})
+ACCELERATOR = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 2**20})
 
 
 @pytest.fixture(autouse=True)
@@ -57,3 +60,16 @@ def test_the_reducing_kernel_lowers(reduced):
     kernel = Summariser(program, reduced, "float32", "gpu")
     run = partial(kernel.run, shape, kernel.tile(shape, 4096))
     assert_lowers(run, program.share(program.constants, ()), axes, jnp.zeros(2, "int32"))
+
+
+def test_an_accelerators_chunks_follow_its_memory_and_give_the_same_results(monkeypatch):
+    grid = {"n": np.random.default_rng(0).uniform(0, 9, 301), "level_sd.mu": np.linspace(1, 2, 131)}
+    expected, shapes, run = jppv.sweep(hierarchy(), grid), set(), Chunks.run
+    monkeypatch.setattr(Chunks, "run", lambda self, *rest: shapes.add(self.shape) or run(self, *rest))
+    monkeypatch.setattr(_devices.Devices, "platform", "gpu")
+    for memory in (2**22, 2**24):
+        monkeypatch.setattr(_devices, "memory_of", lambda _, memory=memory: memory)
+        xr.testing.assert_allclose(jppv.sweep(hierarchy(), grid), expected, rtol=1e-14)
+    assert len(shapes) == 2
+    for names in (["n"], list(grid)):
+        assert_reduces(jppv.sweep(hierarchy(), grid, reduce=names), expected, names)
