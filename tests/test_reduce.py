@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jppv
@@ -27,6 +27,7 @@ AWKWARD = [0.0, 1.0, 1.0, -2.0, np.inf, -np.inf, np.nan]
     tile=st.sampled_from([32, 480]),
     chunk=st.sampled_from([2**12, 2**16]),
 )
+@example(shape=(37, 2, 2), names=["n"], tile=480, chunk=2**12)
 def test_any_axes_of_any_shape_in_any_chunks(shape, names, tile, chunk):
     rng = np.random.default_rng(shape)
     grid = {name: rng.uniform(0.5, 9, size) for name, size in zip(AXES, shape)}

@@ -96,7 +96,14 @@ class Summariser:
             jnp.clip((at if seen is None else jnp.maximum(at, seen[a])) - starts[a], 0, tile[a])
             for a, at in enumerate(due)
         ]
-        out = self.program.at_once(tile, shared, cut(mapped, self.program.axes, starts, tile))
+
+        def values() -> list[Array]:
+            return self.program.at_once(tile, shared, cut(mapped, self.program.axes, starts, tile))
+
+        # A search must meet the very bits that gave the extreme. XLA would compute a cheap output again for each
+        # reader, and may round it differently each time, but it fuses nothing across a branch.
+        always = jax.lax.optimization_barrier(jnp.array(True))
+        out = jax.lax.cond(always, values, lambda: zeros(self.program.shapes(tile))) if self.on_cpu else values()
         flat = [x.reshape(self._layout(leaf, tile)) for leaf, x in enumerate(out[: len(self.own)])]
         valid = reduce(jnp.logical_and, (flag.all() for flag in out[len(flat) :]))
         found = []
