@@ -4,7 +4,7 @@ The draws stay fixed in unconstrained coordinates, so a bound that moves with an
 made anew under the weights, since m_S moves too: weighting the outer draws alone gives derivatives of the wrong sign.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp

@@ -1,7 +1,7 @@
 """Every estimate that one set of draws gives for a NumPyro model, and the choice between them."""
 
 from math import log, pi
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp

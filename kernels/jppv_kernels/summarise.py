@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .extremes import ROWS, Summary, by_search, in_one_pass, in_tree, nothing
+from .extremes import Summary, by_search, in_one_pass, in_tree, nothing
 from .pointwise import LANES, Axes, Pointwise, Shape, box, counts, cut, in_tiles, window, zeros
 
+_DEPTH = 128  # positions along the reduced axes of a CPU's tile, where the kept axes fill its vector units
 _SEARCHED = 128  # values, beyond which a CPU gains by looking for positions apart
 
 
@@ -35,7 +36,7 @@ class Summariser:
         inner = window(self.reduced, shape)
         if self.reduced[-1] == len(shape) - 1:
             return box(shape, points)
-        depth = min(ROWS**2, prod(inner)) if self.on_cpu else prod(inner)
+        depth = min(_DEPTH, prod(inner)) if self.on_cpu else prod(inner)
         kept = box(shape[len(inner) :], max(points // depth, min(points, LANES)))
         return box(inner, max(points // prod(kept), 1)) + kept
 
@@ -95,7 +96,14 @@ class Summariser:
             jnp.clip((at if seen is None else jnp.maximum(at, seen[a])) - starts[a], 0, tile[a])
             for a, at in enumerate(due)
         ]
-        out = self.program.at_once(tile, shared, cut(mapped, self.program.axes, starts, tile))
+
+        def values() -> list[Array]:
+            return self.program.at_once(tile, shared, cut(mapped, self.program.axes, starts, tile))
+
+        # A search must meet the very bits that gave the extreme. XLA would compute a cheap output again for each
+        # reader, and may round it differently each time, but it fuses nothing across a branch.
+        always = jax.lax.optimization_barrier(jnp.array(True))
+        out = jax.lax.cond(always, values, lambda: zeros(self.program.shapes(tile))) if self.on_cpu else values()
         flat = [x.reshape(self._layout(leaf, tile)) for leaf, x in enumerate(out[: len(self.own)])]
         valid = reduce(jnp.logical_and, (flag.all() for flag in out[len(flat) :]))
         found = []
