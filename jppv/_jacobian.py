@@ -21,6 +21,15 @@ def _over_basis(fn: Callable[[Array], Any], size: int, dtype: Any) -> Any:
     return jax.tree.map(lambda x: x[:size], found)
 
 
+def _forward(fn: Callable[[Array], tuple[Any, Any]], flat: Array) -> tuple[Any, Any, Any]:
+    if len(flat) > _AT_ONCE:
+        value, linear, other = jax.linearize(fn, flat, has_aux=True)
+        return value, other, _over_basis(linear, len(flat), flat.dtype)
+    basis = jnp.eye(len(flat), dtype=flat.dtype)
+    value, slopes, other = jax.vmap(lambda step: jax.jvp(fn, (flat,), (step,), has_aux=True), out_axes=(None, 0, None))(basis)
+    return value, other, slopes
+
+
 def jacobian(
     fn: Callable[[dict[str, Array]], tuple[Any, Any]], at: dict[str, Array]
 ) -> tuple[Any, Any, dict[str, Any]]:
@@ -29,14 +38,13 @@ def jacobian(
     A derivative has the result's axes and then the array's.
     """
     flat, unravel = ravel_pytree(at)
-    value, linear, other = jax.linearize(lambda flat: fn(unravel(flat)), flat, has_aux=True)
-    outputs, like_value = ravel_pytree(value)
-    if len(flat) <= len(outputs):
-        slopes = _over_basis(linear, len(flat), flat.dtype)
+    traced = jax.jit(lambda flat: fn(unravel(flat)), inline=True)  # once, for its shapes and for its derivatives
+    if len(flat) <= sum(x.size for x in jax.tree.leaves(traced.eval_shape(flat)[0])):
+        value, other, slopes = _forward(traced, flat)
     else:
-        transposed = jax.linear_transpose(linear, flat)
-        rows = _over_basis(lambda row: transposed(like_value(row))[0], len(outputs), outputs.dtype)
-        slopes = jax.vmap(like_value, 1)(rows)
+        value, back, other = jax.vjp(traced, flat, has_aux=True)
+        outputs, like_value = ravel_pytree(value)
+        slopes = jax.vmap(like_value, 1)(_over_basis(lambda row: back(like_value(row))[0], len(outputs), outputs.dtype))
     found, start = {}, 0
     for name in sorted(at):
         end, shape = start + at[name].size, at[name].shape

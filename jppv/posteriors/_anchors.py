@@ -1,6 +1,7 @@
 """A sampled model over many points: fitted at a few of them, and reweighted to the rest."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import jax
@@ -25,7 +26,7 @@ from ._verdict import Status, explain
 
 _LEAST_SHARE = 0.05  # of the draws that must stay effective for a point to be within an anchor's reach
 _PARETO_K = 0.5  # up to which the weights have a variance, and so the estimates a standard error
-_PATIENCE = 4  # an anchor runs on for its points, up to this many times as long as for itself
+_PATIENCE = 2.5  # an anchor runs on for its points, up to this many times as long as for itself
 _LAST_ROUNDS = 128  # or this long for a last few, whose own tails may be heavier than they are from here
 _CHUNK = 32
 
@@ -87,74 +88,101 @@ def _rows(tree: Any, index: Any) -> Any:
     return jax.tree.map(lambda x: x[index], tree)
 
 
-def _is_plain_enough(
-    target: Target, points: Points, anchor: int, progress: _sampling.Progress, tolerance: float
-) -> bool:
-    """Whether the small dictionary finds what the rich one does, at the anchor."""
-    plain = points.over(lambda changes: _carry(target, changes, progress.draws, (), False), np.array([anchor]), _CHUNK)
-    gap = np.asarray(progress.totals.values.summaries) - plain[0].summaries[0]
-    excess = gap[:, SUBSETS, 0] - 2 * np.sqrt(np.sum(gap[:, SUBSETS, 1:] ** 2, axis=-1))
-    return bool(np.all(excess <= tolerance / 4 * plain[0].summaries[0, :, SPREAD, :1]))
+class _Anchor:
+    """One fit, and the points that it is still working for."""
 
+    def __init__(self, base: Target, plan: Plan, key: Array, tolerance: float, points: Points, index: int) -> None:
+        self.target, self.plan, self.tolerance = base.replace(points.at(index)), plan, tolerance
+        self.points, self.index = points, index
+        self.progress = _sampling.begin(self.target, plan, jax.random.fold_in(key, index))
+        waiting, draws = points.waiting(), self.progress.draws
+        self.reach = reach = points.over(lambda changes: _reach(self.target, changes, draws), waiting, _CHUNK)
+        near = (reach["share"] >= _LEAST_SHARE) & (reach["pareto_k"] <= _PARETO_K) | (waiting == index)
+        self.active, self.about = waiting[near], _rows(reach, near)
+        self.rich = bool(self.about["moved"].any()) or not self._is_plain_enough()
+        self.totals: Any = None
+        self.rounds = np.zeros(len(self.active), int)
 
-def _serve(
-    base: Target, plan: Plan, key: Array, tolerance: float, points: Points, anchor: int, waiting: np.ndarray, fail: Fail
-) -> np.ndarray:
-    """Fit one anchor, and fill in the waiting points that it can reach. Returns how well it reaches each."""
-    target, outline = base.replace(points.at(anchor)), base.outline
-    progress = _sampling.begin(target, plan, key)
-    chains, draws = progress.chains, progress.draws
-    reach = points.over(lambda changes: _reach(target, changes, draws), waiting, _CHUNK)
-    near = (reach["share"] >= _LEAST_SHARE) & (reach["pareto_k"] <= _PARETO_K) | (waiting == anchor)
-    active, about = waiting[near], _rows(reach, near)
-    rich = bool(about["moved"].any()) or not _is_plain_enough(target, points, anchor, progress, tolerance)
+    def _carried(self, draws: Draws, index: np.ndarray, wrt: tuple[str, ...], rich: bool) -> Any:
+        return self.points.over(lambda changes: _carry(self.target, changes, draws, wrt, rich), index, _CHUNK)
 
-    def carried(draws: Draws) -> Any:
-        return points.over(lambda changes: _carry(target, changes, draws, plan.wrt, rich), active, _CHUNK)
+    def _is_plain_enough(self) -> bool:
+        """Whether the small dictionary finds what the rich one does, at the anchor."""
+        plain = self._carried(self.progress.draws, np.array([self.index]), self.plan.wrt, False)[0].summaries[0]
+        gap = np.asarray(self.progress.totals.values.summaries)[:, SUBSETS] - plain[:, SUBSETS]
+        return bool(np.all(gap[..., 0] - 2 * np.linalg.norm(gap[..., 1:], axis=-1) <= self.tolerance / 4 * plain[:, SPREAD, :1]))
 
-    totals, count = carried(draws), 1
-    while (verdict := _sampling.judge(outline, plan, progress, tolerance)).status == Status.RUNNING:
-        progress = _sampling.step(target, plan, progress)
-        chains, totals, count = progress.chains, jax.tree.map(np.add, totals, carried(progress.draws)), count + 1
-    if verdict.status != Status.DONE:
-        fail(anchor, explain(verdict, tolerance))
-    own = jax.tree.map(np.asarray, with_data(target, plan, verdict, draws).solution)
-    plain, limit = jax.tree.map(lambda x: x[active == anchor][0] / count, totals[0]), _PATIENCE * count
+    def _add(self, draws: Draws, which: Any = slice(None)) -> None:
+        found = self._carried(draws, self.active[which], self.plan.wrt, self.rich)
+        if self.totals is None:
+            self.totals = jax.tree.map(np.zeros_like, found)
+        for total, new in zip(jax.tree.leaves(self.totals), jax.tree.leaves(found)):
+            total[which] += new
+        self.rounds[which] += 1
 
-    def fill(index: np.ndarray, values: Values, slopes: Any, about: dict[str, np.ndarray]) -> None:
-        measures = {name: x[None] for name, x in own.measures.items()} | {"anchor": np.full((1, 1), anchor)}
-        measures["ess"] = measures["ess"] * about["share"][:, None] * count * _sampling.ROUND / measures["draws"]
-        measures |= {"draws": np.full((1, 1), count * _sampling.ROUND), "pareto_k": about["pareto_k"][:, None]}
+    def _keep(self, which: np.ndarray) -> None:
+        self.active, self.totals, self.about, self.rounds = _rows((self.active, self.totals, self.about, self.rounds), which)
+
+    def _means(self) -> Any:
+        return jax.tree.map(lambda x: (x.T / self.rounds).T.astype(x.dtype), self.totals)
+
+    def _assess(self, plain: Values, full: Values) -> tuple[Values, np.ndarray]:
+        """Each point's values, and its error over the tolerance."""
+        correct = partial(_corrected, self.target.outline, plain=plain, full=full)
+        values, error = self.points.chunked(correct, self._means()[:2], _CHUNK)
+        return values, np.maximum(error, np.linalg.norm(values.log_evidence[:, 1:], axis=1) * self.plan.evidence) / self.tolerance
+
+    def _unfinished(self) -> Any:
+        """The points that need more draws, as far as can be told before the anchor's own run has ended."""
+        if self.rounds.max() < 2:
+            return slice(None)
+        own = _rows(self._means()[0], self.active.searchsorted(self.index))
+        return ~(self._assess(own, own)[1] < 0.95) | (self.active == self.index)
+
+    def _fill(self, own: Solution, which: np.ndarray, values: Values, slopes: Any) -> None:
+        about, draws = _rows(self.about, which), self.rounds[which, None] * _sampling.ROUND
+        measures = own.measures | {"anchor": self.index, "draws": draws, "pareto_k": about["pareto_k"][:, None]}
+        measures["ess"] = own.measures["ess"] * draws / own.measures["draws"] * about["share"][:, None]
         measures = {name: np.broadcast_to(x, values.summaries.shape[:2]).astype(float) for name, x in measures.items()}
-        data = None if own.data is None else np.broadcast_to(own.data, (len(index), len(own.data)))
-        points.fill(index, Solution(values, slopes, measures, data))
+        data = None if own.data is None else np.broadcast_to(own.data, (which.sum(), len(own.data)))
+        self.points.fill(self.active[which], Solution(values, slopes, measures, data))
 
-    fill(np.array([anchor]), *_rows((own.values, own.slopes), None), _rows(about, active == anchor))
-    keep = active != anchor
-    while keep.any():
-        active, totals, about = _rows((active, totals, about), keep)
-        means = jax.tree.map(lambda x: x / count, totals)  # noqa: B023
-        values, error = points.chunked(
-            lambda rows: _corrected(outline, _rows(means[:2], rows), plain, own.values), len(active), _CHUNK
-        )  # noqa: B023
-        error = np.maximum(error, np.sqrt(np.sum(values.log_evidence[:, 1:] ** 2, axis=1)) * plan.evidence)
-        met = error <= tolerance
-        fill(*_rows((active, values, means[2], about), met))
-        needed = np.where(met, np.inf, count * (error / tolerance) ** 2)
-        keep = needed <= (limit if np.sum(needed <= _LAST_ROUNDS) > _CHUNK else max(limit, _LAST_ROUNDS))
-        if keep.any():
-            active, totals, about, keep = _rows((active, totals, about, keep), keep)
-            chains, _, _, draws = _sampling.draw(target, chains)
-            totals, count = jax.tree.map(np.add, totals, carried(draws)), count + 1
-    return reach["share"] * np.where(reach["pareto_k"] > _PARETO_K, 0.5, 1)
+    def solve(self, fail: Fail) -> Solution:
+        """Run until the anchor itself meets the tolerance. Each round is drawn while the last is being carried."""
+        target, plan = self.target, self.plan
+        while (verdict := _sampling.judge(target.outline, plan, self.progress, self.tolerance)).status == Status.RUNNING:
+            coming = self.points.soon(_sampling.step, target, plan, self.progress)
+            self._add(self.progress.draws, self._unfinished())
+            self.progress = coming.result()
+        if verdict.status != Status.DONE:
+            fail(self.index, explain(verdict, self.tolerance))
+        self._add(self.progress.draws, self._unfinished())
+        return jax.tree.map(np.asarray, with_data(target, plan, verdict, self.progress.draws).solution)
+
+    def serve(self, own: Solution) -> None:
+        """Fill in the anchor, and run on for the points that will meet the tolerance soon enough."""
+        mine, limit, chains = self.active == self.index, _PATIENCE * self.rounds.max(), self.progress.chains
+        plain, coming = _rows(self._means()[0], mine.argmax()), None
+        self._fill(own, mine, _rows(own.values, None), _rows(own.slopes, None))
+        self._keep(~mine)
+        while len(self.active):
+            values, error = self._assess(plain, own.values)
+            self._fill(own, met := error <= 1, _rows(values, met), _rows(self._means()[2], met))
+            needed = np.where(met, np.inf, self.rounds * error**2)
+            self._keep(needed <= (limit if np.sum(needed <= _LAST_ROUNDS) > _CHUNK else max(limit, _LAST_ROUNDS)))
+            if len(self.active):
+                chains, _, _, draws = (coming or self.points.soon(_sampling.draw, self.target, chains)).result()
+                coming = self.points.soon(_sampling.draw, self.target, chains)
+                self._add(draws)
 
 
 def sweep(base: Target, plan: Plan, key: Array, tolerance: float, points: Points, fail: Fail) -> None:
     """Fill in every point. The first anchor is the middle one, and each next lies well out among those not reached."""
-    best, anchor = np.zeros(points.count), points.middle
+    best, index = np.zeros(points.count), points.middle
     while len(waiting := points.waiting()):
-        anchor = (
-            anchor if anchor in waiting else int(waiting[np.argsort(best[waiting], kind="stable")[len(waiting) // 4]])
-        )
-        shares = _serve(base, plan, jax.random.fold_in(key, anchor), tolerance, points, anchor, waiting, fail)
-        best[waiting] = np.maximum(best[waiting], shares)
+        if index not in waiting:
+            index = int(waiting[np.argsort(best[waiting], kind="stable")[len(waiting) // 4]])
+        anchor = _Anchor(base, plan, key, tolerance, points, index)
+        anchor.serve(anchor.solve(fail))
+        reached = anchor.reach["share"] * np.where(anchor.reach["pareto_k"] > _PARETO_K, 0.5, 1)
+        best[waiting] = np.maximum(best[waiting], reached)

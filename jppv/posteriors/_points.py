@@ -1,7 +1,9 @@
 """The points of a grid that concern one model, and the table of its solutions there."""
 
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from math import prod
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -9,9 +11,13 @@ import numpy as np
 
 from jppv_kernels.pointwise import window
 
+from .._devices import one_device
 from .._limits import require_memory
 from .._model import Varying
+from .._precision import computing_in
 from ._solution import Solution
+
+_THREADS = 8
 
 
 class Points:
@@ -24,6 +30,7 @@ class Points:
         self.middle = int(np.ravel_multi_index([size // 2 for size in self.shape], self.shape)) if self.shape else 0
         self._done = np.zeros(self.count, bool)
         self._table: Any = None
+        self._pool = ThreadPoolExecutor(min(one_device().threads(), _THREADS))
 
     def at(self, index: Any) -> dict[str, np.ndarray]:
         """The swept inputs at one point, or at an array of them."""
@@ -36,15 +43,29 @@ class Points:
         listed = ", ".join(f"{name} = {x:g}" if x.ndim == 0 else f"{name} = {x}" for name, x in self.at(index).items())
         return f"At {listed}: " if listed else ""
 
-    @staticmethod
-    def chunked(fn: Callable[[np.ndarray], Any], count: int, size: int) -> Any:
-        """`fn` of the numbers below `count`, always `size` at a time so that it is compiled once."""
-        found = [fn(np.minimum(np.arange(start, start + size), count - 1)) for start in range(0, count, size)]
-        return jax.tree.map(lambda *chunks: np.concatenate(chunks)[:count], *found)
+    def soon(self, fn: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        """A call in another thread. These programs are chains of small steps, so each keeps about one core busy."""
+
+        def call() -> Any:
+            with computing_in(self._dtype):
+                return jax.block_until_ready(fn(*arguments))
+
+        return self._pool.submit(call)
+
+    def chunked(self, fn: Callable[[Any], Any], rows: Any, size: int) -> Any:
+        """`fn` of a pytree's rows, always `size` at a time so that it is compiled once."""
+        count = len(jax.tree.leaves(rows)[0])
+        chunks = (itemgetter(np.minimum(np.arange(start, start + size), count - 1)) for start in range(0, count, size))
+        futures = [self.soon(fn, jax.tree.map(chunk, rows)) for chunk in chunks]
+        try:
+            return jax.tree.map(lambda *found: np.concatenate(found)[:count], *(future.result() for future in futures))
+        finally:
+            for future in futures:
+                future.cancel()
 
     def over(self, fn: Callable[[dict[str, np.ndarray]], Any], index: np.ndarray, size: int) -> Any:
         """`fn` of the swept inputs, at these points."""
-        return self.chunked(lambda rows: fn(self.at(index[rows])), len(index), size)
+        return self.chunked(lambda chunk: fn(self.at(chunk)), index, size)
 
     def waiting(self) -> np.ndarray:
         """The points with no solution yet."""

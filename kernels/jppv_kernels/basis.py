@@ -44,7 +44,7 @@ def factors(x: Float[Array, "n"], degree: int) -> tuple[Float[Array, "n"], Float
     The coordinate and its square reach into the tails, normal scores undo a long tail, and polynomials in the rank
     resolve the bulk whatever its distribution. A variable with L values gets L - 1 functions, and then zeros.
     """
-    known = stop_gradient(x[:: -(-len(x) // 2**14)])
+    known = stop_gradient(x[:: -(-len(x) // (2**14 if degree > 12 else 2**10))])  # low degrees need only rough ranks
     knots = jnp.sort(known)[np.rint(_KNOTS * (len(known) - 1)).astype(int)]
     widths = jnp.maximum(jnp.diff(knots), 1e-30)
     ramps = jnp.clip((x[None] - knots[:-1, None]) / widths[:, None], 0, 1)

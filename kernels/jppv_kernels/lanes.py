@@ -1,6 +1,6 @@
 """Keeping a kernel's innermost loops long: over a batch, and not over its short axes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,6 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import custom_vmap
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+
+_lanes = Primitive("batch_last")
+_lanes.multiple_results = True
 
 
 def batch_last(kernel: Callable[..., Any], derivative: Callable[..., Any] | None = None) -> Callable[..., Any]:
@@ -15,38 +21,49 @@ def batch_last(kernel: Callable[..., Any], derivative: Callable[..., Any] | None
 
     Every enclosing `vmap` folds its axis into the lanes. Left alone, `vmap` would put that axis first, and the
     innermost loops would run over axes too short to vectorise. `derivative` is a kernel with the same values, to
-    differentiate in its place.
+    differentiate in its place. It is a primitive because `custom_vmap` has no reverse mode.
     """
 
-    def single(*arrays: Array, kernel: Callable[..., Any] = kernel) -> Any:
-        return jax.tree.map(lambda x: x[..., 0], kernel(*(array[..., None] for array in arrays)))
+    def single(*arrays: Array) -> Any:
+        lanes = [x[..., None] for x in arrays]
+        shapes, structure = jax.tree.flatten(jax.eval_shape(kernel, *lanes))
+        outputs = tuple((x.shape[:-1], x.dtype) for x in shapes)
+        found = _lanes.bind(*lanes, kernel=kernel, derivative=derivative or kernel, outputs=outputs)
+        return structure.unflatten(x[..., 0] for x in found)
 
-    point, lanes = (
-        custom_vmap(lambda *arrays: single(*arrays)),
-        custom_vmap(lambda *arrays: kernel(*map(_stored, arrays))),
-    )
-
-    @point.def_vmap
-    def _first(size: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
-        out = lanes(*(jnp.moveaxis(x, 0, -1) for x in _all_mapped(size, batched, arrays)))
-        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), out), jax.tree.map(lambda _: True, out)
-
-    @lanes.def_vmap
-    def _further(size: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
-        out = lanes(*(jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], -1) for x in _all_mapped(size, batched, arrays)))
-        out = jax.tree.map(lambda x: jnp.moveaxis(x.reshape(*x.shape[:-1], size, -1), -2, 0), out)
-        return out, jax.tree.map(lambda _: True, out)
-
-    # `custom_vmap` cannot be transposed, so derivatives go through the kernel as it is written.
-    differentiable = jax.custom_jvp(lambda *arrays: point(*arrays))
-    differentiable.defjvp(
-        lambda primals, tangents: jax.jvp(partial(single, kernel=derivative or kernel), primals, tangents)
-    )
-    return differentiable
+    return single
 
 
-def _all_mapped(size: int, batched: list[bool], arrays: tuple[Array, ...]) -> list[Array]:
-    return [x if mapped else jnp.broadcast_to(x, (size, *x.shape)) for x, mapped in zip(arrays, batched)]
+def _run(*arrays: Array, kernel: Callable[..., Any], **_: Any) -> list[Array]:
+    return jax.tree.leaves(kernel(*(map(_stored, arrays) if arrays[0].shape[-1] > 1 else arrays)))
+
+
+def _folded(arrays: Sequence[Array], axes: Sequence[int | None], **params: Any) -> tuple[list[Array], list[int]]:
+    size, lanes = next((x.shape[axis], x.shape[-1 - (axis == x.ndim - 1)]) for x, axis in zip(arrays, axes) if axis is not None)
+    mapped = (jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes))
+    found = _lanes.bind(*(jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], size * lanes) for x in mapped), **params)
+    return [x.reshape(*x.shape[:-1], size, lanes) for x in found], [x.ndim - 1 for x in found]
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], derivative: Callable[..., Any], **_: Any) -> Any:
+    return jax.jvp(partial(_run, kernel=derivative), tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
+
+
+_lanes.def_impl(_run)
+_lanes.def_abstract_eval(
+    lambda first, *_, outputs, **__: [first.update(shape=(*shape, first.shape[-1]), dtype=dtype, weak_type=False) for shape, dtype in outputs]
+)
+mlir.register_lowering(_lanes, mlir.lower_fun(_run))
+batching.primitive_batchers[_lanes] = _folded
+ad.primitive_jvps[_lanes] = _jvp
+
+
+def pinned(tree: Any) -> Any:
+    """The same arrays, with any mapped axis first.
+
+    JAX assumes that a function and its `custom_jvp` rule put a mapped axis in the same place, and does not check.
+    """
+    return jax.lax.cond(True, lambda x: x, lambda x: x, tree)
 
 
 def _stored(array: Array) -> Array:

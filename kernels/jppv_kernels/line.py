@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from .lanes import add_up, greatest
+from .lanes import add_up, greatest, pinned
 
 _SCAN = 32  # nodes in one pass of the search
 _PASSES = 40
@@ -172,7 +172,7 @@ def refine(
     `integrate(problem, blocks, total)` returns a result and an error for each axis; `total(term, axis)` sums over
     that axis's blocks. A batch shares its numbers of blocks. Derivatives hold those numbers fixed.
     """
-    return _search(integrate, limits, problem, start, tolerance)[1]
+    return pinned(_search(integrate, limits, problem, start, tolerance)[1])
 
 
 def _search(
@@ -207,7 +207,7 @@ def _refine_jvp(integrate: Callable[..., Any], limits: tuple[int, ...], primals:
     blocks, (_, error) = _search(integrate, limits, *jax.lax.stop_gradient(primals))
     total = partial(_total, blocks, limits, True)
     result, change = jax.jvp(lambda problem: integrate(problem, blocks, total)[0], primals[:1], tangents[:1])
-    return (result, error), (change, jnp.zeros_like(error))
+    return pinned((result, error)), (change, jnp.zeros_like(error))
 
 
 def halves(values: Float[Array, "nodes ..."]) -> Float[Array, "2 ..."]:

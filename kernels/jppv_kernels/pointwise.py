@@ -19,6 +19,7 @@ Shape = tuple[int, ...]
 _CPU_TILE = 2**14
 _BYTES_PER_NUMBER = 1024
 _UNREPORTED_MEMORY = 2**33
+_LAPACK = {"cholesky", "eig", "eigh", "geqrf", "householder_product", "lu", "qr", "schur", "svd", "triangular_solve"}
 _MAPPED = -1  # marks what depends on a mapped array, even one with no axis
 LANES = 32  # fewer points than this leave a CPU's vector units idle
 
@@ -100,6 +101,10 @@ def _largest(jaxpr: Jaxpr) -> int:
     return max([1, *sizes, *map(_largest, subjaxprs(jaxpr))])
 
 
+def _factorises(jaxpr: Jaxpr) -> bool:
+    return any(eqn.primitive.name in _LAPACK for eqn in jaxpr.eqns) or any(map(_factorises, subjaxprs(jaxpr)))
+
+
 def _along(variables: Sequence[Any], depends: dict[Any, frozenset[int]]) -> list[Axes]:
     return [() if isinstance(v, Literal) else tuple(sorted(depends.get(v, frozenset()) - {_MAPPED})) for v in variables]
 
@@ -139,7 +144,7 @@ class Pointwise:
         self._late = jaxpr.replace(constvars=[], invars=shared + varying, eqns=late)
         self._depends, self.out_axes = depends, _along(jaxpr.outvars, depends)
         self.outputs = jax.tree.leaves(self.example)
-        self.scratch = _largest(self._late)
+        self.scratch, self.factorises = _largest(self._late), _factorises(self._late)
 
     def factored(self) -> "Pointwise":
         """For a function whose first output is a flag: a copy that has flags in its place whose conjunction it is.
@@ -182,7 +187,9 @@ class Pointwise:
         self, shape: Shape, tile: Shape, shared: list[Array], mapped: Sequence[Array], out: list[Array] | None = None
     ) -> Any:
         """The output leaves over a grid, computed tile by tile and written over `out`."""
+        # Reverse mode makes a tile again, in the cache, which is quicker than keeping all of them in memory.
         compute = partial(self.at_once, tile, shared)
+        compute = compute if tile == shape else jax.checkpoint(compute, prevent_cse=False)
         return in_tiles(
             compute, shape, tile, mapped, self.axes, self.out_axes, lambda: out or zeros(self.shapes(shape))
         )

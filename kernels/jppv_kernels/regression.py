@@ -18,13 +18,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
-from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Float
 
 from . import basis
 from .estimate import BLOCKS, Estimate, beyond_noise, stderr, weighted_mean
 from .ratios import average
-from .whiten import matmul
+from .whiten import inverse_root, matmul
 
 FOLDS = 4
 _IN_SAMPLE = FOLDS / (2 * FOLDS - 1)  # the weight at which the two biases cancel
@@ -74,7 +73,7 @@ def _design(sizes: tuple[int, ...], subsets: tuple[int, ...], draws: int, rich: 
     costs = np.concatenate(
         [np.zeros(1 + len(elements)), np.full(len(squares), _LEVELS[2]), costs / costs.max(initial=1)]
     )
-    levels = np.unique(np.searchsorted(_LEVELS, costs), return_inverse=True)[1]
+    levels = np.unique(np.searchsorted(_LEVELS if rich else _LEVELS[2::3], costs), return_inverse=True)[1]
     order = np.argsort(levels, kind="stable")
     columns = [order[needs[order] & ~subset == 0] for subset in subsets]
     widths = [max(map(len, columns))]
@@ -185,7 +184,8 @@ def _ridged(gram: Array, extra: Any = 0) -> Array:
 
 
 def _least_squares(gram: Array, moments: Array) -> Array:
-    return cho_solve((jnp.linalg.cholesky(_ridged(gram)), True), moments)
+    white = inverse_root(_ridged(gram))
+    return matmul(matmul(white, moments), white)
 
 
 def _coordinates(design: _Design, variables: Sequence[Array], plain: Array, gram: Array, weighted: Array) -> Array:
@@ -229,10 +229,10 @@ def _solve(
 
     def nested(gram: Array, moment: Array) -> Array:
         # Columns rise in level, so each level's system is a leading block of the one factorisation.
-        root = jax.lax.linalg.cholesky(_ridged(gram, ridge), symmetrize_input=False)
-        rotated = solve_triangular(root, moment, lower=True)
+        white = inverse_root(_ridged(gram, ridge))
+        rotated = matmul(white, moment)
         cut = jnp.where(level[:, None, None] <= jnp.arange(levels.max() + 1)[None, :, None], rotated[:, None], 0)
-        return solve_triangular(root, cut.reshape(width, -1), lower=True, trans=1).reshape(cut.shape)
+        return matmul(white.T, cut.reshape(width, -1)).reshape(cut.shape)
 
     def without(fold: Array) -> Array:
         return nested(*(sum(jnp.where(fold == f, 0, x[f]) for f in range(FOLDS)) for x in (held_gram, held)))  # type: ignore[arg-type]
