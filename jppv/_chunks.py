@@ -86,8 +86,8 @@ class Chunks:
         self.devices = devices if prod(self.counts) > 1 else Devices(devices.members[:1])
         self.rounds = -(-prod(self.counts) // len(self.devices))
         # Batched LAPACK uses every core by itself, and several such calls at once can wait on each other for ever.
-        alone = job.plan.program.factorises and self.devices.platform == "cpu"
-        self.threads = 1 if alone else min(self.devices.threads(), self.rounds)
+        factorises = job.plan.program.factorises and self.devices.platform == "cpu"
+        self.threads = 1 if factorises else min(self.devices.threads(), self.rounds)
         self.cut = tuple(i for i, along in enumerate(axes) if prod(window(along, self.counts)) > 1)
         self.mapped = tuple(
             jax.ShapeDtypeStruct(window(along, shape) + x.shape[len(along) :], x.dtype)

@@ -1,6 +1,6 @@
 """The verb `decompose`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NoReturn
 
@@ -50,7 +50,7 @@ def decompose(model: Model, *, key: Array | None = None) -> Decomposition:
     model, _ = solve(model, key, dtype)
     batched = model.batch_shapes() if any(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(model)) else {}
     if batched and model.noise not in batched:
-        return _batch(model, key, dtype)
+        return with_labels(over_batch(model, key, dtype, _checked), model.labels)
     with computing_in(dtype):
         if batched:
             _require_room(jax.tree.leaves(example(model, key, dtype)), dtype)
@@ -91,9 +91,10 @@ def _require_room(shapes: Iterable[Any], dtype: np.dtype) -> None:
     require_memory(sum(x.size for x in shapes) * dtype.itemsize, "This batch", "Use jppv.sweep with `output`.")
 
 
-def _batch(model: Model, key: Array | None, dtype: np.dtype) -> Decomposition:
+def over_batch(model: Model, key: Array | None, dtype: np.dtype, fn: Callable[..., Any], options: Any = None) -> Any:
+    """What `fn(model, key, dtype, options)` returns after its flag of validity, at each point of a concrete batch."""
     batch = batched_inputs(model)
-    job = prepare(_checked, None, model.replace({}, labels=_UNLABELLED), key, batch, dtype, one_device())
+    job = prepare(fn, options, model.replace({}, labels=_UNLABELLED), key, batch, dtype, one_device())
     program = job.plan.program
     shapes = program.shapes(batch.shape)[1:]
     _require_room(shapes, dtype)
@@ -111,4 +112,4 @@ def _batch(model: Model, key: Array | None, dtype: np.dtype) -> Decomposition:
     if (index := _stream.run(job, writers, lambda _: None, keeps=True)) is not None:
         fail(model.replace(batch.at(index)), dtype, f"At batch index {', '.join(map(str, index))}: ")
     leaves = (points_first(array, along, batch.shape) for array, along in zip(arrays, program.out_axes[1:]))
-    return with_labels(program.unflatten([True, *leaves])[1], model.labels)
+    return program.unflatten([True, *leaves])[1]

@@ -28,7 +28,7 @@ class Derivative(eqx.Module):
     """The derivatives of a `Decomposition`'s members in one input. A vector input's axes come last."""
 
     value: Decomposition
-    slope: Decomposition  # with the input's axes first
+    slope: Decomposition  # with the input's axes at the end of its batch
     at: Values  # the input, over the batch
     relative: bool = eqx.field(static=True, default=False)
 
@@ -66,7 +66,7 @@ class Derivative(eqx.Module):
 
     def share(self, name: str, given: Names = ()) -> Values:
         """Of T(`name` | `given`) over the total."""
-        share, total = (x[(None,) * self._rank] for x in (self.value.share(name, given), self.value.total))
+        share, total = (x[(..., *(None,) * self._rank)] for x in (self.value.share(name, given), self.value.total))
         change = self.slope.term(name, given) - share * self.slope.total
         return self.shown(change / (total + (total == 0).astype(total.dtype)), self.value.share(name, given))
 
@@ -91,7 +91,8 @@ class Derivative(eqx.Module):
 
     def shown(self, slope: Values, value: Values) -> Values:
         """A member of `slope`, with the input's axes last and if need be relative to the same member of `value`."""
-        slope = slope.transpose((*range(self._rank, slope.ndim), *range(self._rank)))
+        start, end = self.value.total.ndim, self.slope.total.ndim
+        slope = slope.transpose((*range(start), *range(end, slope.ndim), *range(start, end)))
         return elasticity(slope, value, self.at, self._rank) if self.relative else slope[()]
 
 

@@ -1,6 +1,8 @@
 """A model's derivatives as a traced computation."""
 
+import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -44,7 +46,10 @@ def read_wrt(model: Model, wrt: Names | None) -> tuple[Model, tuple[str, ...]]:
 
 
 class Slopes(NamedTuple):
-    """A result with its derivatives by input, each with the result's axes and then the input's."""
+    """A result with its derivatives by input, each with the result's axes and then the input's.
+
+    The derivative of a whole decomposition is one too, with the input's axes at the end of its batch.
+    """
 
     valid: Array
     d: Decomposition
@@ -86,4 +91,10 @@ def differentiate(
         for name, pair in found.items()
         if moved is not None
     }
-    return Slopes(valid, d, value, {name: pair[0] for name, pair in found.items()}, errors or None)
+    slopes = {name: pair[0] for name, pair in found.items()}
+    for name, step in still.items() if of is None else ():
+        inward = partial(
+            jnp.moveaxis, source=range(-step.ndim, 0), destination=range(valid.ndim, valid.ndim + step.ndim)
+        )
+        slopes[name] = jax.tree.map(inward, dataclasses.replace(slopes[name], measures={}))
+    return Slopes(valid, d, value, slopes, errors or None)

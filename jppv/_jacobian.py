@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from jppv_kernels.pointwise import uses
+
 _AT_ONCE = 16  # passes, which bounds the memory
 
 
@@ -26,7 +28,9 @@ def _forward(fn: Callable[[Array], tuple[Any, Any]], flat: Array) -> tuple[Any, 
         value, linear, other = jax.linearize(fn, flat, has_aux=True)
         return value, other, _over_basis(linear, len(flat), flat.dtype)
     basis = jnp.eye(len(flat), dtype=flat.dtype)
-    value, slopes, other = jax.vmap(lambda step: jax.jvp(fn, (flat,), (step,), has_aux=True), out_axes=(None, 0, None))(basis)
+    value, slopes, other = jax.vmap(lambda step: jax.jvp(fn, (flat,), (step,), has_aux=True), out_axes=(None, 0, None))(
+        basis
+    )
     return value, other, slopes
 
 
@@ -39,7 +43,23 @@ def jacobian(
     """
     flat, unravel = ravel_pytree(at)
     traced = jax.jit(lambda flat: fn(unravel(flat)), inline=True)  # once, for its shapes and for its derivatives
-    if len(flat) <= sum(x.size for x in jax.tree.leaves(traced.eval_shape(flat)[0])):
+    closed, (like, _) = jax.make_jaxpr(traced, return_shape=True)(flat)
+    forward = len(flat) <= sum(x.size for x in jax.tree.leaves(like))
+    if (
+        forward
+        and all(x.ndim == 0 for x in at.values())
+        and len(at) <= _AT_ONCE
+        and not uses(closed.jaxpr, {"while", "scan"})
+    ):
+        # One input at a time, so that whatever it does not reach has no derivative to compute. The compiler merges the
+        # repeated values, which it cannot do across loops.
+        passes = {
+            name: jax.jvp(lambda x, name=name: fn(at | {name: x}), (x,), (jnp.ones_like(x),), has_aux=True)
+            for name, x in at.items()
+        }
+        value, _, other = next(iter(passes.values()))
+        return value, other, {name: found[1] for name, found in passes.items()}
+    if forward:
         value, other, slopes = _forward(traced, flat)
     else:
         value, back, other = jax.vjp(traced, flat, has_aux=True)

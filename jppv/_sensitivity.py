@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ._decompose import decompose, example, require_model
+from ._decompose import decompose, example, over_batch, require_model
 from ._decomposition import Decomposition
 from ._derivative import Derivative, Sensitivities, elasticity
 from ._differentiate import differentiate, read_wrt
-from ._evaluate import nan_unless, solve
+from ._evaluate import nan_unless, solve, with_labels
 from ._jit import quick_jit
 from ._model import Model
 from ._names import Names
@@ -22,25 +22,32 @@ from ._precision import computing_in, eager_dtype, in_transform, traced_dtype, u
 from ._traced import Traced, traced
 
 
+def _at(model: Model, name: str, batch: tuple[int, ...], xp: Any) -> tuple[Any, int]:
+    """An input's value, over the whole batch if it has one, and the number of its own axes."""
+    source, own = next(iter(model.sources(name).items()))
+    at = xp.asarray(model.input(source))
+    return xp.broadcast_to(at, batch + own) if at.ndim > len(own) else at, len(own)
+
+
+def _of_members(model: Model, key: Array | None, dtype: np.dtype, wrt: tuple[str, ...]) -> tuple[Array, Any]:
+    valid, d, _, slopes, _ = differentiate(model, key, dtype, wrt, None)
+    return valid, (d, slopes)
+
+
+_members = quick_jit(_of_members, static_argnums=(2, 3))
+
+
 @partial(quick_jit, static_argnums=(3, 4))
-def _found(
-    model: Model, key: Array | None, of: Traced | None, dtype: np.dtype, wrt: tuple[str, ...]
-) -> tuple[Array, Sensitivities]:
+def _of_function(
+    model: Model, key: Array | None, of: Traced, dtype: np.dtype, wrt: tuple[str, ...]
+) -> tuple[Array, Any]:
     valid, _, value, slopes, errors = differentiate(model, key, dtype, wrt, of)
-    value, slopes = nan_unless(valid if of is None else valid.all(), (value, slopes))
-    derivatives, elasticities = {}, {}
+    elasticities = {}
     for name in wrt:
-        source, own = next(iter(model.sources(name).items()))
-        at, rank = jnp.asarray(model.input(source), dtype), len(own)
-        at = jnp.broadcast_to(at, valid.shape + own) if at.ndim > rank else at
-        if of is None:
-            first = jax.tree.map(partial(jnp.moveaxis, source=range(-rank, 0), destination=range(rank)), slopes[name])
-            derivatives[name] = Derivative(None, first, at)  # type: ignore[arg-type]
-        else:
-            derivatives[name] = slopes[name]
-            elasticities[name] = jax.tree.map(partial(elasticity, at=at, rank=rank), slopes[name], value)
-    errors = None if of is None else errors or jax.tree.map(jnp.zeros_like, derivatives)
-    return valid.all(), Sensitivities(derivatives, value, elasticities, errors)
+        at, rank = _at(model, name, valid.shape, jnp)
+        elasticities[name] = jax.tree.map(partial(elasticity, at=at.astype(dtype), rank=rank), slopes[name], value)
+    errors = errors or jax.tree.map(jnp.zeros_like, slopes)
+    return valid.all(), Sensitivities({name: slopes[name] for name in wrt}, value, elasticities, errors)
 
 
 def sensitivity(
@@ -75,14 +82,21 @@ def sensitivity(
     eager = not in_transform()
     dtype = eager_dtype() if eager else traced_dtype(jax.tree.leaves(ready))
     ready = unshared(solve(ready, key, dtype, wrt=names)[0] if eager else ready)
-    with computing_in(dtype) if eager else nullcontext():
-        function = None if of is None else traced("of", of, example(ready, key, dtype))
-        valid, found = _found(ready, key, function, dtype, names)
-    if eager:
-        if not valid:
+    if eager and of is None and ready.batch_shapes():
+        d, slopes = over_batch(ready, key, dtype, _of_members, names)
+        found = with_labels(d, ready.labels), slopes
+    else:
+        with computing_in(dtype) if eager else nullcontext():
+            if of is None:
+                valid, found = _members(ready, key, dtype, names)
+            else:
+                valid, found = _of_function(ready, key, traced("of", of, example(ready, key, dtype)), dtype, names)
+        found = jax.tree.map(lambda x: np.asarray(x)[()], found) if eager else nan_unless(valid, found)
+        if eager and not np.asarray(valid).all():
             decompose(model, key=key)  # raises the error that names the cause
-        found = jax.tree.map(lambda x: np.asarray(x)[()], found)
-    if of is None:
-        found.update({name: Derivative(found.value, x.slope, x.at) for name, x in found.items()})
-        found.elasticity = {name: x.elasticity for name, x in found.items()}
-    return found
+    if of is not None:
+        return found  # type: ignore[return-value]
+    d, slopes = found
+    at = {name: _at(ready, name, d.total.shape, np if eager else jnp)[0].astype(dtype) for name in names}
+    derivatives = {name: Derivative(d, slopes[name], at[name]) for name in names}
+    return Sensitivities(derivatives, d, {name: x.elasticity for name, x in derivatives.items()}, None)

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -82,8 +81,6 @@ def tabulated(model: Model, key: Array | None, dtype: np.dtype, wanted: Wanted) 
         dims = tuple(f"{name}_{axis}" for axis in range(rank))
         error: Any
         if output is None:
-            inward = partial(jnp.moveaxis, source=range(-rank, 0), destination=range(valid.ndim, valid.ndim + rank))
-            slope = jax.tree.map(inward, dataclasses.replace(slope, measures={}))
             error, slope = (
                 None if slope.deviations is None else _errors(slope),
                 dataclasses.replace(slope, deviations=None),

@@ -110,7 +110,9 @@ class _Anchor:
         """Whether the small dictionary finds what the rich one does, at the anchor."""
         plain = self._carried(self.progress.draws, np.array([self.index]), self.plan.wrt, False)[0].summaries[0]
         gap = np.asarray(self.progress.totals.values.summaries)[:, SUBSETS] - plain[:, SUBSETS]
-        return bool(np.all(gap[..., 0] - 2 * np.linalg.norm(gap[..., 1:], axis=-1) <= self.tolerance / 4 * plain[:, SPREAD, :1]))
+        return bool(
+            np.all(gap[..., 0] - 2 * np.linalg.norm(gap[..., 1:], axis=-1) <= self.tolerance / 4 * plain[:, SPREAD, :1])
+        )
 
     def _add(self, draws: Draws, which: Any = slice(None)) -> None:
         found = self._carried(draws, self.active[which], self.plan.wrt, self.rich)
@@ -121,7 +123,9 @@ class _Anchor:
         self.rounds[which] += 1
 
     def _keep(self, which: np.ndarray) -> None:
-        self.active, self.totals, self.about, self.rounds = _rows((self.active, self.totals, self.about, self.rounds), which)
+        self.active, self.totals, self.about, self.rounds = _rows(
+            (self.active, self.totals, self.about, self.rounds), which
+        )
 
     def _means(self) -> Any:
         return jax.tree.map(lambda x: (x.T / self.rounds).T.astype(x.dtype), self.totals)
@@ -130,7 +134,9 @@ class _Anchor:
         """Each point's values, and its error over the tolerance."""
         correct = partial(_corrected, self.target.outline, plain=plain, full=full)
         values, error = self.points.chunked(correct, self._means()[:2], _CHUNK)
-        return values, np.maximum(error, np.linalg.norm(values.log_evidence[:, 1:], axis=1) * self.plan.evidence) / self.tolerance
+        return values, np.maximum(
+            error, np.linalg.norm(values.log_evidence[:, 1:], axis=1) * self.plan.evidence
+        ) / self.tolerance
 
     def _unfinished(self) -> Any:
         """The points that need more draws, as far as can be told before the anchor's own run has ended."""
@@ -150,7 +156,9 @@ class _Anchor:
     def solve(self, fail: Fail) -> Solution:
         """Run until the anchor itself meets the tolerance. Each round is drawn while the last is being carried."""
         target, plan = self.target, self.plan
-        while (verdict := _sampling.judge(target.outline, plan, self.progress, self.tolerance)).status == Status.RUNNING:
+        while (
+            verdict := _sampling.judge(target.outline, plan, self.progress, self.tolerance)
+        ).status == Status.RUNNING:
             coming = self.points.soon(_sampling.step, target, plan, self.progress)
             self._add(self.progress.draws, self._unfinished())
             self.progress = coming.result()

@@ -11,7 +11,6 @@ from jax.custom_batching import custom_vmap
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-
 _lanes = Primitive("batch_last")
 _lanes.multiple_results = True
 
@@ -39,8 +38,13 @@ def _run(*arrays: Array, kernel: Callable[..., Any], **_: Any) -> list[Array]:
 
 
 def _folded(arrays: Sequence[Array], axes: Sequence[int | None], **params: Any) -> tuple[list[Array], list[int]]:
-    size, lanes = next((x.shape[axis], x.shape[-1 - (axis == x.ndim - 1)]) for x, axis in zip(arrays, axes) if axis is not None)
-    mapped = (jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes))
+    size, lanes = next(
+        (x.shape[axis], x.shape[-1 - (axis == x.ndim - 1)]) for x, axis in zip(arrays, axes) if axis is not None
+    )
+    mapped = (
+        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(arrays, axes)
+    )
     found = _lanes.bind(*(jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], size * lanes) for x in mapped), **params)
     return [x.reshape(*x.shape[:-1], size, lanes) for x in found], [x.ndim - 1 for x in found]
 
@@ -51,19 +55,13 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], derivative: Callable
 
 _lanes.def_impl(_run)
 _lanes.def_abstract_eval(
-    lambda first, *_, outputs, **__: [first.update(shape=(*shape, first.shape[-1]), dtype=dtype, weak_type=False) for shape, dtype in outputs]
+    lambda first, *_, outputs, **__: [
+        first.update(shape=(*shape, first.shape[-1]), dtype=dtype, weak_type=False) for shape, dtype in outputs
+    ]
 )
 mlir.register_lowering(_lanes, mlir.lower_fun(_run))
 batching.primitive_batchers[_lanes] = _folded
 ad.primitive_jvps[_lanes] = _jvp
-
-
-def pinned(tree: Any) -> Any:
-    """The same arrays, with any mapped axis first.
-
-    JAX assumes that a function and its `custom_jvp` rule put a mapped axis in the same place, and does not check.
-    """
-    return jax.lax.cond(True, lambda x: x, lambda x: x, tree)
 
 
 def _stored(array: Array) -> Array:

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from .lanes import add_up, greatest, pinned
+from .lanes import add_up, greatest
 
 _SCAN = 32  # nodes in one pass of the search
 _PASSES = 40
@@ -159,7 +160,6 @@ def _total(blocks: Array, limits: tuple[int, ...], reversible: bool, term: Calla
     return jax.lax.scan(step, zero, jnp.arange(limits[axis], dtype=blocks.dtype))[0]
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def refine(
     integrate: Callable[[Any, Array, Total], tuple[Any, Array]],
     limits: tuple[int, ...],
@@ -172,9 +172,10 @@ def refine(
     `integrate(problem, blocks, total)` returns a result and an error for each axis; `total(term, axis)` sums over
     that axis's blocks. A batch shares its numbers of blocks. Derivatives hold those numbers fixed.
     """
-    return pinned(_search(integrate, limits, problem, start, tolerance)[1])
+    return _search(integrate, limits, problem, start, tolerance)[1]
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _search(
     integrate: Callable[..., Any], limits: tuple[int, ...], problem: Any, start: Array, tolerance: Array
 ) -> tuple[Int[Array, "axes"], tuple[Any, Array]]:
@@ -202,12 +203,13 @@ def _search(
     return blocks, out
 
 
-@refine.defjvp
-def _refine_jvp(integrate: Callable[..., Any], limits: tuple[int, ...], primals: Any, tangents: Any) -> Any:
-    blocks, (_, error) = _search(integrate, limits, *jax.lax.stop_gradient(primals))
+@_search.defjvp
+def _search_jvp(integrate: Callable[..., Any], limits: tuple[int, ...], primals: Any, tangents: Any) -> Any:
+    # The value must come from the function itself: JAX assumes that both put a mapped axis in the same place.
+    blocks, (_, error) = found = _search(integrate, limits, *primals)
     total = partial(_total, blocks, limits, True)
-    result, change = jax.jvp(lambda problem: integrate(problem, blocks, total)[0], primals[:1], tangents[:1])
-    return pinned((result, error)), (change, jnp.zeros_like(error))
+    change = jax.jvp(lambda problem: integrate(problem, blocks, total)[0], primals[:1], tangents[:1])[1]
+    return found, (np.zeros(blocks.shape, jax.dtypes.float0), (change, jnp.zeros_like(error)))
 
 
 def halves(values: Float[Array, "nodes ..."]) -> Float[Array, "2 ..."]:

@@ -101,8 +101,11 @@ def _largest(jaxpr: Jaxpr) -> int:
     return max([1, *sizes, *map(_largest, subjaxprs(jaxpr))])
 
 
-def _factorises(jaxpr: Jaxpr) -> bool:
-    return any(eqn.primitive.name in _LAPACK for eqn in jaxpr.eqns) or any(map(_factorises, subjaxprs(jaxpr)))
+def uses(jaxpr: Jaxpr, primitives: set[str]) -> bool:
+    """Whether a program has any of these, by name."""
+    return any(eqn.primitive.name in primitives for eqn in jaxpr.eqns) or any(
+        uses(inner, primitives) for inner in subjaxprs(jaxpr)
+    )
 
 
 def _along(variables: Sequence[Any], depends: dict[Any, frozenset[int]]) -> list[Axes]:
@@ -144,7 +147,7 @@ class Pointwise:
         self._late = jaxpr.replace(constvars=[], invars=shared + varying, eqns=late)
         self._depends, self.out_axes = depends, _along(jaxpr.outvars, depends)
         self.outputs = jax.tree.leaves(self.example)
-        self.scratch, self.factorises = _largest(self._late), _factorises(self._late)
+        self.scratch, self.factorises = _largest(self._late), uses(self._late, _LAPACK)
 
     def factored(self) -> "Pointwise":
         """For a function whose first output is a flag: a copy that has flags in its place whose conjunction it is.
