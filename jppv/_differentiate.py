@@ -37,7 +37,7 @@ def read_wrt(model: Model, wrt: Names | None) -> tuple[Model, tuple[str, ...]]:
         value = value.value if isinstance(value, Fixed) and type(value.value) is int else value
         if model.is_index(source) or not (hasattr(value, "dtype") or isinstance(value, int | float)):
             raise ValueError(
-                f"`{source}` is {'an index' if hasattr(value, 'dtype') else 'not set to a number'}, so it has no derivative."
+                f"`{source}` is {'an index' if hasattr(value, 'dtype') else 'no number'}, so it has no derivative."
             )
         floats[source] = (
             value if hasattr(value, "dtype") and is_float(value) else as_numbers(source, np.asarray(value, float))

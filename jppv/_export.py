@@ -89,7 +89,7 @@ def _slopes(derivative: Derivative) -> dict[str, dict[str, np.ndarray]]:
 
 
 def derivatives_as_json(found: Sensitivities) -> str:
-    """For each input, `derivative` and `elasticity`, and for an estimate the former's `stderr`, laid out as `as_json`."""
+    """For each input, `derivative` and `elasticity`, and an estimate's `stderr`, laid out as in `as_json`."""
     inputs = {name: {kind: _nested(x) for kind, x in _slopes(derivative).items()} for name, derivative in found.items()}
     return json.dumps({"inputs": inputs, "diagnostics": _diagnostics(found.value)}, indent=2)
 

@@ -120,9 +120,14 @@ def _is_named(value: Any) -> bool:
 
 def _axis(model: Model, name: str, axis: Any) -> tuple[Any, Any]:
     """An axis's coordinate, and its values: one array, or a list if they differ in kind."""
-    # Whole numbers stay integers only for an input that is an integer array, such as an index.
+    # Whole numbers stay integers only for an input that is an integer array, or is needed as one.
     current = model.arrays().get(name)
     whole = current is not None and not is_float(current)
+    fixed = getattr(model.inputs().get(name), "value", None) if current is None else None
+    if type(fixed) is int and not model.takes(name, np.array(float(fixed))):
+        whole = True
+        if not model.takes(name, np.array(fixed)) and not isinstance(axis, Mapping | Column):
+            axis = {n: n for n in np.asarray(axis).tolist()}  # it sets a shape, so each value needs its own program
     if isinstance(axis, list | tuple) and any(map(_is_named, axis)):
         names = [type(value).__name__ if is_distribution(value) else str(value) for value in axis]
         axis = {

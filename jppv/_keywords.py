@@ -1,6 +1,6 @@
 """Models whose inputs are the keyword arguments of a user's function."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -40,6 +40,15 @@ def _hashable(value: Any) -> Any:
 def as_keywords(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Stored inputs, as the function takes them."""
     return jax.tree.map(lambda x: x.value if isinstance(x, Fixed) else x, dict(arguments), is_leaf=_is_opaque)
+
+
+def traces(attempt: Callable[[], Any]) -> bool:
+    """Whether a user's function can be traced with the types that it is given."""
+    try:
+        attempt()
+    except (TypeError, IndexError):
+        return False
+    return True
 
 
 class KeywordModel(Model):

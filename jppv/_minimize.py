@@ -92,7 +92,7 @@ def _directions(state: Any, angles: Array, slopes: Array, moved: Array, kept: Ar
 
 
 def _descend(probe: Probe, box: _Box) -> tuple[np.ndarray, bool]:
-    """From the best of a survey, all at once. A coordinate is sin^2 of a free angle, so a face is an ordinary minimum."""
+    """From the best of a survey, all at once. A coordinate is sin^2 of a free angle, so the faces need no care."""
 
     def at(angles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         inputs, rates = box.inputs(np.sin(angles) ** 2)

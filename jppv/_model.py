@@ -207,9 +207,13 @@ class Model(eqx.Module):
         return inputs[name]
 
     def sources(self, name: str) -> dict[str, tuple[int, ...]]:
-        """The inputs that a name stands for, which is itself unless it is shared, each with the shape of its own axes."""
+        """The inputs that a name stands for, itself unless it is shared, each with the shape of its own axes."""
         shape, rank = np.shape(self.input(name)), self.spec(name).rank
         return {name: shape if rank is None else shape[max(len(shape) - rank, 0) :]}
+
+    def takes(self, name: str, value: Any) -> bool:
+        """Whether an input can be a traced array of this one's type."""
+        return True
 
     def is_index(self, name: str) -> bool:
         """Whether an input picks among things, and so has no derivative."""

@@ -174,5 +174,6 @@ def _require_answer(
         best = min(valid, key=lambda n: seen[n][0])
         reach = f"{high:,}" if not invalid else f"{invalid[0]:,}, where it becomes NaN,"
         raise ValueError(
-            f"No n up to {reach} brings the quantity below {below:g}. Its least value is {seen[best][0]:.6g}, at n = {best:,}."
+            f"No n up to {reach} brings the quantity below {below:g}. "
+            f"Its least value is {seen[best][0]:.6g}, at n = {best:,}."
         )

@@ -64,7 +64,8 @@ def sweep(
     Returns:
         By default `predictive_mean`, `total`, `residual`, and every term under a name such as "mu|nu" for T(mu | nu).
         With more than six variables those names label a dimension `term` of one variable, `terms`. What is constant
-        along an axis takes no memory along it, and is read-only. An estimate x also has "stderr(x)". A store is read lazily.
+        along an axis takes no memory along it, and is read-only. An estimate x also has "stderr(x)".
+        A store is read lazily.
 
     >>> import jppv
     >>> model = jppv.models.Normal(prior_mean=0, prior_sd=1, noise_sd=1, n=1, ybar=0)

@@ -18,6 +18,7 @@ from jppv_kernels import pointwise
 from jppv_kernels.summarise import Summariser
 
 from .helpers import FAMILIES, assert_reduces, covariance, hierarchy
+from .posteriors import semi_conjugate
 
 ACCELERATOR = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 2**20})
 
@@ -73,3 +74,17 @@ def test_an_accelerators_chunks_follow_its_memory_and_give_the_same_results(monk
     assert len(shapes) == 2
     for names in (["n"], list(grid)):
         assert_reduces(jppv.sweep(hierarchy(), grid, reduce=names), expected, names)
+
+
+def test_the_engines_for_numpyro_and_draws_lower():
+    def term(x, **options):
+        inputs = {"y": x[0, :3]}
+        return jppv.decompose(
+            jppv.from_numpyro(semi_conjugate, predict="y_new", variables="precision", inputs=inputs, **options)
+        )
+
+    def drawn(x):
+        return jppv.decompose(jppv.from_draws({"a": x, "m": x**2}, variables="a", mean="m", sd=1))
+
+    for fn in (term, partial(term, method="resampling"), drawn):
+        assert assert_lowers(fn, jnp.ones((2, 100)))

@@ -80,6 +80,19 @@ def test_second_derivatives(name):
     np.testing.assert_allclose(found, (share(2.001) - 2 * share(2.0) + share(1.999)) / 1e-6, rtol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["Gaussian", "Table", "SemiConjugateNormal"])
+def test_reverse_mode_through_a_grid(name):
+    # With two points, a misplaced batch axis could pass for one of the kernel's own.
+    def total(x):
+        return jppv.over_grid(jppv.from_function(FAMILIES[name], {"x": 1.0}), {"x": x}).shapley()[:, 0].sum()
+
+    points = np.array([0.5, 2])
+    expected = [
+        np.diff([jppv.decompose(FAMILIES[name](x + h)).shapley()[0] for h in (-1e-5, 1e-5)])[0] / 2e-5 for x in points
+    ]
+    np.testing.assert_allclose(jax.grad(total)(points), expected, rtol=1e-3)
+
+
 def test_of_in_both_modes_with_vectors_and_batches():
     model = jppv.LinearGaussian([[1, 2, -1], [0, 1, 3]], covariance(3), 1, ("a", "b"), (1, 2))
     every = jppv.sensitivity(model, ("features", "noise_sd"))

@@ -103,8 +103,20 @@ def test_quadrature_with_its_derivatives_and_masking():
         np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-9)
     with pytest.raises(ValueError, match="At n = 7: `n` takes the first n of the 6 observations"):
         jppv.sweep(model, {"n": [0, 7]})
-    with pytest.raises(ValueError, match=r"At prior_rate = -1: The model rejects its inputs: .*rate"):
+    with pytest.raises(
+        ValueError, match="At prior_rate = -1: The inputs give the site 'precision' an invalid `rate`: -1"
+    ):
         jppv.sweep(model, {"prior_rate": [-1, 1]})
+
+
+def test_integers_are_swept_as_the_function_needs_them():
+    def model(y, first, count):
+        mu = sample("mu", dist.Normal(0, 1))
+        sample("y", dist.Normal(mu, 1), obs=y[:count])
+        sample("y_new", dist.Normal(mu, y[first]))
+
+    ds = jppv.sweep(model_of(model, "mu", y=Y, first=0, count=2), {"count": [1, 3], "first": range(6)})
+    np.testing.assert_allclose(ds["total"], np.add.outer([1 / 2, 1 / 4], Y**2))
 
 
 def test_quadrature_under_transforms_in_float32():

@@ -10,7 +10,7 @@ import jax
 from .._decomposition import Decomposition
 from .._evaluate import evaluate
 from .._graph import Graph
-from .._keywords import KeywordModel, as_keywords
+from .._keywords import KeywordModel, as_keywords, traces
 from .._model import Context, Model, Request
 from .._precision import call_unshared
 
@@ -31,6 +31,9 @@ class FunctionModel(KeywordModel):
 
     def graph(self) -> Graph:
         return self._outline().graph()
+
+    def takes(self, name: str, value: Any) -> bool:
+        return traces(self.replace({name: value})._outline)
 
     def _outline(self) -> Model:
         """The function's model, with shapes in place of its arrays."""
@@ -62,7 +65,8 @@ def from_function(fn: Callable[..., Model], inputs: Mapping[str, Any]) -> Model:
 
     Floats and arrays reach `fn` whole and traced, with no batch axes; nested ones have dotted names. Strings, flags,
     functions and Python integers reach it as they are. A grid's numbers arrive as floats, unless the input is a NumPy
-    integer. As under `jax.jit`, `fn` is traced once, so pass anything that will change as an input, not as a global.
+    integer or only an integer will do. As under `jax.jit`, `fn` is traced once, so pass anything that will change
+    as an input, not as a global.
 
     >>> import jax.numpy as jnp, jppv
     >>> def correlated(rho):

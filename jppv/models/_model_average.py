@@ -143,6 +143,13 @@ class ModelAverage(Model):
         }
         return found or super().sources(name)
 
+    def takes(self, name: str, value: Any) -> bool:
+        return all(
+            member.takes(own, value)
+            for label, member in self.models.items()
+            for own in self._routes(label, [name]).values()
+        )
+
     def is_index(self, name: str) -> bool:
         return (held := self._holder(name)) is not None and held[0].is_index(held[1])
 

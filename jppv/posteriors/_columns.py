@@ -176,7 +176,7 @@ def predictions(mean: Column, spread: Column, own: Mapping[str, Column]) -> tupl
 
 
 def elements(source: Source, sites: Sequence[str], whole: bool) -> Any:
-    """A variable's elements, shaped (elements, chain, draw). A `whole` categorical one gains a column for each value."""
+    """A variable's elements, shaped (elements, chain, draw). A `whole` categorical one gains a row per value."""
     found = []
     for site in sites:
         x = source[site].reshape(*source.shape, -1).transpose(2, 0, 1)

@@ -172,7 +172,7 @@ class Target(eqx.Module):
     def predict(
         self, point: Point, key: Array, centring: Array | None = None, live: Mapping[str, Array] | None = None
     ) -> Visit:
-        """A visit to a point that has all but the averaged sites, with Y's moments averaged over several draws of those.
+        """A visit to a point that has all but the averaged sites, with Y's moments averaged over draws of those.
 
         What noise is left in m is one more latent variable, so that any number of draws gives the right terms.
         """

@@ -1,6 +1,6 @@
 """From estimates of v(S) to a `Decomposition`.
 
-A summary is an array with the rows: Y's mean, the variance of m = E[Y | everything], the mean of Y's remaining variance,
+A summary is an array with the rows: Y's mean, the variance of m = E[Y | everything], the mean of Y's own variance,
 and v(S) for each of `Lattice.subsets`. Its last axis is that of an estimate, or has length 1 if it is exact.
 """
 
@@ -77,7 +77,7 @@ class Lattice:
         return jnp.where((worst > 0) & (explained <= 0), jnp.inf, average(worst, explained))
 
     def decomposition(self, summary: Array, method: str, measures: dict[str, Any]) -> Decomposition:
-        """One prediction's result. v is made monotone, by the least move of any entry; its errors are left as they are."""
+        """One prediction's result. v is made monotone, by the least move of any entry; its errors stay."""
         layout, (low, high) = self._terms[0], self._terms[1].T
         v = self._by_class(summary)
         raw = stop_gradient(v[:, 0])

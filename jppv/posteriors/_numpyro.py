@@ -1,6 +1,5 @@
 """Any NumPyro model."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NoReturn
@@ -9,24 +8,23 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jppv_kernels.pointwise import map_points
 
-from .. import _priors
 from .._decomposition import Decomposition
 from .._graph import Graph
 from .._jacobian import along, jacobian
-from .._keywords import KeywordModel
+from .._keywords import KeywordModel, traces
 from .._model import ONE_POINT, Condition, Context, Model, Request
 from .._names import unknown
-from .._precision import eager_dtype, is_float, is_traced, unshared
+from .._precision import eager_dtype, in_transform, is_float, unshared
 from . import _anchors, _quadrature, _sampling, _supplied
+from ._checks import require_suitable
 from ._density import Target
 from ._flow import compiled
-from ._outline import Outline, Role, outline, placeholder, trace
+from ._outline import Outline, Role, outline
 from ._points import Points
 from ._round import Plan
 from ._solution import Solution, Solved, as_decomposition
@@ -93,20 +91,12 @@ class NumPyroModel(KeywordModel):
             )
 
     def validate(self) -> None:
-        """NumPyro's own checks of arguments and observations, on one run of the model."""
         super().validate()
-        if any(map(is_traced, jax.tree.leaves(self))):
-            return
-        with _priors.lenient(), numpyro.validation_enabled(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            try:
-                sites = trace(self.fn, self.on_device().arguments, placeholder, jax.random.key(0))
-            except ValueError as error:
-                raise ValueError(f"The model rejects its inputs: {error}") from None
-            for name, site in sites.items():
-                anchored = self.outline.by_name[name].anchored
-                if site["type"] == "sample" and site["is_observed"] and anchored:
-                    _require_observable(name, site)
+        if not in_transform():
+            require_suitable(self._target())
+
+    def takes(self, name: str, value: Any) -> bool:
+        return traces(lambda: self.replace({name: value}).outline)
 
     def _target(self) -> Target:
         return Target(self.outline, self.arguments, self.n)
@@ -132,7 +122,7 @@ class NumPyroModel(KeywordModel):
     def solved(self, request: Request) -> Model:
         (key, dtype, evidence), wrt = request.context, request.wrt
         points = Points(request.varying, dtype)
-        for index in {0, points.count - 1}:
+        for index in (0, points.count - 1)[: points.count]:
             self._check_at(points, index)
         model = self.replace(points.at(0))
         model = jax.tree.map(lambda x: jnp.asarray(x, dtype if is_float(x) else None), unshared(model))
@@ -200,16 +190,6 @@ class NumPyroModel(KeywordModel):
         solution, done = _sampled(self, key, plan)
         d = as_decomposition(target.outline, solution, self._sampled_method(plan))
         return d, jnp.broadcast_to(done > 0, d.total.shape)
-
-
-def _require_observable(name: str, site: Any) -> None:
-    with np.errstate(invalid="ignore"):
-        bad = ~np.isfinite(site["fn"].log_prob(site["value"])) & ~np.asarray(site["fn"].support(site["value"]))
-    if bad.any():
-        at = np.unravel_index(bad.argmax(), bad.shape)
-        value = np.broadcast_to(site["value"], bad.shape + site["fn"].event_shape)[at]
-        where = f" at index {', '.join(map(str, at))}" if at else ""
-        raise ValueError(f"The observed site {name!r} holds {value}{where}, which its distribution cannot produce.")
 
 
 compiled_quadrature = compiled(_quadrature.solve, static=("evidence",))

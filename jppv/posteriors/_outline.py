@@ -124,13 +124,13 @@ def is_latent(site: Mapping[str, Any]) -> bool:
     return site["type"] == "sample" and not site["is_observed"]
 
 
-def placeholder(site: Mapping[str, Any]) -> Any:
-    """Some value in a site's support."""
+def placeholder(site: Mapping[str, Any], at: float = 0.0) -> Any:
+    """Some value in a site's support: for a continuous one, that with these unconstrained coordinates."""
     fn, shape = site["fn"], site["kwargs"]["sample_shape"] + site["fn"].shape()
     if fn.support.is_discrete:
         return jnp.broadcast_to(fn.support.feasible_like(jnp.zeros(shape, int)), shape)
     transform = biject_to(fn.support)
-    return transform(jnp.zeros(transform.inverse_shape(shape)))
+    return transform(jnp.full(transform.inverse_shape(shape), at))
 
 
 def trace(

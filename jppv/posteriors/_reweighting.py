@@ -1,7 +1,7 @@
 """Carrying draws to other inputs by importance weights.
 
-The draws stay fixed in unconstrained coordinates, so a bound that moves with an input takes them along. The regression is
-made anew under the weights, since m_S moves too: weighting the outer draws alone gives derivatives of the wrong sign.
+The draws stay fixed in unconstrained coordinates, so a bound that moves with an input takes them along. The
+regression is made anew under the weights, since m_S moves too: weighting the outer draws alone can get the sign wrong.
 """
 
 from typing import Any, NamedTuple
@@ -39,7 +39,7 @@ def visits(target: Target, draws: Draws) -> Visit:
 
 
 def weigh(draws: Draws, visit: Visit) -> tuple[Array, Array]:
-    """The weights that take the draws to the visit's model, and the log of the ratio of the evidence, as an estimate."""
+    """The weights that take the draws to the visit's model, and an estimate of the log ratio of the evidence."""
     change = jnp.where(draws.weights > 0, visit.log_density - draws.log_density, -jnp.inf)
     peak = stop_gradient(change.max())
     ratios = jnp.exp(change - peak)

@@ -1,6 +1,6 @@
 """NumPyro models by sampling, in rounds of one shape, until the errors are small enough.
 
-Every round gives a whole estimate, and the result is their average. A block is a chain, which lasts from round to round,
+Every round gives a whole estimate, and the result is their average. A block is a chain, which lasts between rounds,
 so the errors allow for any autocorrelation.
 """
 

@@ -45,7 +45,7 @@ def autocorrelation_times(draws: Float[Array, "chains n"], block: int) -> tuple[
 
 
 def greatest(values: Float[Array, "n"], count: int | None = None) -> Array:
-    """The greatest of some non-negative values, in falling order: by default, the tail that Vehtari et al. (2024) advise."""
+    """The greatest of some non-negative values, falling: by default, the tail that Vehtari et al. (2024) advise."""
     count = count or max(min(len(values) // 5, int(3 * len(values) ** 0.5)), 5) + 1
     # XLA has a fast selection for float32 only, and a tail's shape needs no more digits.
     return (

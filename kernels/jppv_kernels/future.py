@@ -36,7 +36,7 @@ def normal_with_spread(
 
 
 def counts(key: Array, mean: Array) -> Array:
-    """A Poisson draw, as a float. JAX's sampler works in float32, so a large count is drawn as the normal that it is."""
+    """A Poisson draw, as a float. JAX's sampler works in float32, so a large count is drawn as a normal."""
     exact = jax.random.poisson(key, jnp.minimum(mean, 1e4)).astype(mean.dtype)
     return jnp.where(mean < 1e4, exact, mean + jnp.sqrt(mean) * jax.random.normal(key, (), mean.dtype))
 
