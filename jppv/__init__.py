@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import models as models
+    from . import plot as plot
     from ._decompose import decompose as decompose
     from ._decomposition import Decomposition as Decomposition
     from ._design import Design as Design
@@ -46,6 +47,7 @@ _HOMES = {
     "minimize": "._minimize",
     "models": ".models",
     "over_grid": "._over_grid",
+    "plot": ".plot",
     "sample_size": "._sample_size",
     "scope": "._scope",
     "sensitivity": "._sensitivity",
@@ -60,7 +62,7 @@ if not TYPE_CHECKING:
         if name not in _HOMES:
             raise AttributeError(f"module 'jppv' has no attribute {name!r}")
         home = import_module(_HOMES[name], __name__)
-        globals()[name] = found = home if name == "models" else getattr(home, name)
+        globals()[name] = found = home if name in ("models", "plot") else getattr(home, name)
         return found
 
 

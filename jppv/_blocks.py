@@ -16,7 +16,7 @@ from jppv_kernels.pointwise import Shape, box
 
 from ._cases import Cases
 from ._chunks import Advance, Corner
-from ._export import replacing
+from ._files import replacing
 from ._reduce import Reduction
 from ._store import Store
 from ._summaries import join

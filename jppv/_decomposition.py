@@ -19,9 +19,11 @@ from ._layout import ZERO, Layout, edges
 from ._limits import TooLargeError, require_listable, require_memory
 from ._names import Names, as_names, as_steps, position, positions
 from ._precision import computing_in, in_transform, is_traced
+from ._report import Section, as_html, as_text
 from ._results import Evidence, Expansion, Interval, Orderings, Range, Story, Term, Values
 
 if TYPE_CHECKING:
+    import pandas as pd
     import xarray as xr
 
 MAX_ORDERED = 10  # variables, for `orderings`
@@ -221,6 +223,16 @@ class Decomposition(eqx.Module):
 
         return to_dataset(self)
 
+    def to_dataframe(self, order: str | Iterable[Names] | None = None) -> "pd.DataFrame":
+        """A row for each distinct term, or each of `order`'s, and for the residual, at each point of the batch.
+
+        After the batch's coordinates, the columns are `variable`, `given` (names joined by commas, and missing for the
+        residual), `variance`, `share` and `stderr`.
+        """
+        from ._frame import to_frame
+
+        return to_frame(self, order)
+
     @staticmethod
     def from_xarray(ds: "xr.Dataset") -> "Decomposition":
         """The inverse of `to_xarray`. It also reads a default sweep, or a selection from one."""
@@ -236,11 +248,17 @@ class Decomposition(eqx.Module):
         return (parts[0] if len(parts) == 1 else xp.concatenate(parts, axis=-1))[..., columns]
 
     def __repr__(self) -> str:
+        report = self._report()
+        return as_text(report) if report else f"Decomposition(variables={self.variables}, total={self.total!r})"
+
+    def _repr_html_(self) -> str | None:
+        return as_html(report) if (report := self._report()) else None
+
+    def _report(self) -> list[Section] | None:
         from ._table import describe
 
-        if not isinstance(self.total, np.ndarray | np.generic | jax.Array) or is_traced(self.total):
-            return f"Decomposition(variables={self.variables}, total={self.total!r})"
-        return describe(jax.tree.map(np.asarray, self))
+        concrete = isinstance(self.total, np.ndarray | np.generic | jax.Array) and not is_traced(self.total)
+        return describe(jax.tree.map(np.asarray, self)) if concrete else None
 
     @property
     def _xp(self) -> ModuleType:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ._decomposition import Decomposition
 from ._names import Names
+from ._report import Section, as_html, as_text
 from ._results import Expansion, Values
 
 
@@ -120,7 +121,13 @@ class Sensitivities(dict[str, Any]):
         return cls(dict(zip(names, children[0])), *children[1:])
 
     def __repr__(self) -> str:
+        return as_text(report) if (report := self._report()) else super().__repr__()
+
+    def _repr_html_(self) -> str | None:
+        return as_html(report) if (report := self._report()) else None
+
+    def _report(self) -> list[Section] | None:
         from ._table import describe_derivatives
 
         printable = isinstance(self.value, Decomposition) and isinstance(self.value.total, np.generic)
-        return describe_derivatives(self) if printable else super().__repr__()
+        return describe_derivatives(self) if printable else None

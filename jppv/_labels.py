@@ -37,6 +37,16 @@ class Labels:
         coords = {name: c for name, c in self.coords.items() if tuple(map(sizes.get, c[0])) == c[1].shape}
         return Labels(dims, coords)
 
+    def over(self, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
+        """Each dimension's coordinate or position, and every other coordinate, broadcast to this batch."""
+        fitted, found = self.fit(shape), {}
+        positions = {dim: ((dim,), np.arange(size)) for dim, size in zip(fitted.dims, shape)}
+        for name, (dims, values) in {**positions, **fitted.coords}.items():
+            axes = [fitted.dims.index(dim) for dim in dims]
+            padded = values.reshape(values.shape + (1,) * (len(shape) - len(axes)))
+            found[name] = np.broadcast_to(np.moveaxis(padded, range(len(axes)), axes), shape)
+        return found
+
     def then(self, inner: "Labels") -> "Labels":
         """These axes followed by `inner`'s."""
         if shared := {*self.dims, *self.coords} & {*inner.dims, *inner.coords}:

@@ -12,6 +12,7 @@ from ._independence import Nodes, Oracle, closure, separation
 from ._limits import TooLargeError
 from ._model import Model
 from ._names import Names, as_names, as_steps, distinct_names, positions, unknown
+from ._report import symbol
 from ._results import Step, Term
 
 _MAX_GIVEN = 12  # `implied` tries every subset of those given
@@ -53,13 +54,13 @@ class Structure:
     def explain(self, name: str, given: Names = ()) -> str:
         """Why T(`name` | `given`) is zero, or that nothing proves it so."""
         known = self._given(name, given)
-        symbol = self._symbol(name, known)
+        term = self._symbol(name, known)
         if (proof := self._proof(name, known)) is None:
-            return f"{symbol} is not proven zero: given {self._with_data(known)}, {name} may still move Y's mean."
+            return f"{term} is not proven zero: given {self._with_data(known)}, {name} may still move Y's mean."
         if self._independent(name, self._predict, known):
-            return f"{symbol} = 0 because {proof}."
+            return f"{term} = 0 because {proof}."
         return (
-            f"{symbol} = 0 because {proof}. The term is zero, but the level cannot be dropped on that account: Y's "
+            f"{term} = 0 because {proof}. The term is zero, but the level cannot be dropped on that account: Y's "
             f"spread may still depend on {name} (Section 3.2)."
         )
 
@@ -113,7 +114,7 @@ class Structure:
         return [name for name in self.variables if name in nodes]
 
     def _symbol(self, name: str, given: Nodes) -> str:
-        return f"T({name} | {', '.join(self._ordered(given))})" if given else f"T({name})"
+        return symbol(name, self._ordered(given))
 
     def _with_data(self, given: Nodes) -> str:
         return f"{', '.join(self._ordered(given))} and the data" if given else "the data"

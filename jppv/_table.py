@@ -1,14 +1,15 @@
-"""The printed form of a `Decomposition`."""
+"""What is said of a `Decomposition` and of its derivatives, when they are printed or shown in a notebook."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from ._decomposition import Decomposition
+from ._report import Rows, Section, number, percent, symbol, with_error
 
-_EVERY_ORDER = 4  # up to this many variables, every order is printed
+EVERY_ORDER = 4  # up to this many variables, every order is printed
 _CHECKS = (
     ("draws", np.min, "{:,.0f} draws"),
     ("ess", np.min, "effective size {:,.0f}"),
@@ -20,75 +21,44 @@ _CHECKS = (
 )
 
 
-def number(value: Any) -> str:
-    """Four significant figures, and a bare 0 for an exact zero."""
-    return "0" if value == 0 else f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:#.4g}"
-
-
-def with_error(value: Any, error: Any) -> str:
-    """An estimate to the digits that its standard error allows, and that error. An exact value is a `number`."""
-    if not 0 < error < np.inf or error < 1e-9 * abs(value):
-        return number(value)
-    places = 1 - int(np.floor(np.log10(error)))
-    if not -6 < places < 7:
-        return f"{number(value)} +- {error:.1e}"
-    return " +- ".join(f"{round(float(x), places):,.{max(places, 0)}f}" for x in (value, error))
-
-
-def percent(share: Any) -> str:
-    """A share, which shows as 0 only if it is 0."""
-    if np.isnan(share):
-        return "-"
-    return "0" if share == 0 else "<0.01%" if share < 1e-4 else f"{share:.2%}" if share < 0.01 else f"{share:.1%}"
-
-
-def columns(rows: Sequence[Sequence[str]], text: int) -> list[str]:
-    """Rows as aligned lines: the first `text` columns to the left, and the rest to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    aligned = ((c.ljust(w) if i < text else c.rjust(w) for i, (c, w) in enumerate(zip(row, widths))) for row in rows)
-    return ["  " + "  ".join(row).rstrip() for row in aligned]
-
-
-def describe(d: Decomposition) -> str:
+def describe(d: Decomposition) -> list[Section]:
     """The model's own order in plain words, then how much the order matters."""
     if d.total.size == 0:
-        return f"An empty batch of decompositions, shaped {d.total.shape}."
+        return [[f"An empty batch of decompositions, shaped {d.total.shape}."]]
     with np.errstate(invalid="ignore", divide="ignore"):
         sections = _batch(d) if d.total.ndim else [_headline(d), _own_order(d), _other_orders(d)]
-    return "\n\n".join("\n".join(lines) for lines in (*sections, _order_matters(d), _method(d)) if lines)
+    return [*sections, _order_matters(d), _method(d)]
 
 
-def describe_derivatives(found: Mapping[str, Any]) -> str:
+def describe_derivatives(found: Mapping[str, Any]) -> list[Section]:
     """For the model's own order, each input's derivatives and elasticities."""
     d = next(iter(found.values())).value
-    symbols = [symbol for _, symbol, _ in _own_terms(d)]
+    symbols = [term for _, term, _ in _own_terms(d)]
 
     def members(derivative: Any) -> np.ndarray:
         return np.concatenate([derivative.expansion().terms, [derivative.residual, derivative.total]])
 
-    def table(derivatives: Mapping[str, Any]) -> list[str]:
+    def table(derivatives: Mapping[str, Any]) -> Rows:
         rows = [("input", "at", *symbols, "total")]
         for name, derivative in derivatives.items():
             values, errors = members(derivative), derivative.stderr(members)
             for at in np.ndindex(*values.shape[1:]):
                 cells = map(with_error, values[:, *at], errors[:, *at])
                 rows.append((f"{name}{list(at) or ''}", f"{derivative.at[at]:.4g}", *cells))
-        return columns(rows, 1)
+        return Rows(rows, 1)
 
-    values = "; ".join(f"{symbol} = {number(value)}" for _, symbol, value in _own_terms(d))
-    sections = [
+    values = "; ".join(f"{term} = {number(value)}" for _, term, value in _own_terms(d))
+    return [
         [f"{values}; total = {number(d.total)}."],
-        ["Derivatives: the change in each for a unit change in the input.", *table(found)],
-        ["Elasticities: the same in percent, for a change of 1%.", *table({k: x.elasticity for k, x in found.items()})],
+        ["Derivatives: the change in each for a unit change in the input.", table(found)],
+        ["Elasticities: the same in percent, for a change of 1%.", table({k: x.elasticity for k, x in found.items()})],
         _method(d),
     ]
-    return "\n\n".join(map("\n".join, sections))
 
 
 def _own_terms(d: Decomposition) -> list[tuple[str, str, np.ndarray]]:
     order, terms = d.story.order, d.expansion().terms
-    given = [", ".join(order[:i]) if i <= 3 else f"{order[0]}, ..., {order[i - 1]}" for i in range(len(order))]
-    symbols = [f"T({name} | {known})" if known else f"T({name})" for name, known in zip(order, given)]
+    symbols = [symbol(name, order[:i] if i <= 3 else (order[0], "...", order[i - 1])) for i, name in enumerate(order)]
     return [*zip(d.story.phrases, symbols, np.moveaxis(terms, -1, 0)), (d.story.residual, "residual", d.residual)]
 
 
@@ -96,7 +66,7 @@ def _lead(d: Decomposition) -> str:
     return "Where the variance comes from" + (", taking the variables in turn:" if len(d.variables) > 1 else ":")
 
 
-def _headline(d: Decomposition) -> list[str]:
+def _headline(d: Decomposition) -> Section:
     lower, upper = d.interval(0.95)
     mean, total = map(with_error, (d.mean, d.total), d.stderr(lambda d: (d.mean, d.total)))
     return [
@@ -105,20 +75,20 @@ def _headline(d: Decomposition) -> list[str]:
     ]
 
 
-def _own_order(d: Decomposition) -> list[str]:
+def _own_order(d: Decomposition) -> Section:
     errors = d.stderr(lambda d: [value for _, _, value in _own_terms(d)])
     rows = [
-        (phrase, symbol, with_error(value, error), percent(value / d.total))
-        for (phrase, symbol, value), error in zip(_own_terms(d), errors)
+        (phrase, term, with_error(value, error), percent(value / d.total))
+        for (phrase, term, value), error in zip(_own_terms(d), errors)
     ]
-    return [_lead(d), *columns([("source", "term", "variance", "share"), *rows], 2)]
+    return [_lead(d), Rows([("source", "term", "variance", "share"), *rows], 2)]
 
 
-def _other_orders(d: Decomposition) -> list[str]:
+def _other_orders(d: Decomposition) -> Section:
     names = d.story.order
     if len(names) == 1:
         return []
-    if len(names) <= _EVERY_ORDER:
+    if len(names) <= EVERY_ORDER:
         every, errors = d.orderings(), d.stderr(lambda d: d.orderings().terms)
         rows = [
             (", ".join(order), *(with_error(terms[i], error[i]) for i in map(order.index, names)))
@@ -126,7 +96,7 @@ def _other_orders(d: Decomposition) -> list[str]:
             if order != names
         ]
         lead = "Each term is the variance that learning a variable removes, once those before it are known."
-        return [lead, "In the other orders the same total splits as:", *columns([("order", *names), *rows], 1)]
+        return [lead, "In the other orders the same total splits as:", Rows([("order", *names), *rows], 1)]
     effects, errors, (least, greatest) = d.shapley(), d.stderr(Decomposition.shapley), d.term_range()
     rows = [
         (
@@ -139,10 +109,10 @@ def _other_orders(d: Decomposition) -> list[str]:
         for i in np.argsort(-effects, kind="stable")
     ]
     lead = "A variable's term depends on which others come first. Over all orders (the mean is its Shapley effect):"
-    return [lead, *columns([("variable", "mean", "share", "least", "greatest"), *rows], 1)]
+    return [lead, Rows([("variable", "mean", "share", "least", "greatest"), *rows], 1)]
 
 
-def _batch(d: Decomposition) -> list[list[str]]:
+def _batch(d: Decomposition) -> list[Section]:
     shape = d.total.shape
     over = ", ".join(f"{dim} ({size})" for dim, size in zip(d.dims, shape))
     headline = [f"{prod(shape):,} decompositions over {over}."]
@@ -151,10 +121,10 @@ def _batch(d: Decomposition) -> list[list[str]]:
     mean, total = (f"{number(np.fmin.reduce(x, None))} to {number(np.fmax.reduce(x, None))}" for x in (d.mean, d.total))
     headline.append(f"Predictive mean {mean}, variance {total}.")
     rows: list[tuple[str, ...]] = [("source", "term", "least share", "median", "greatest")]
-    for phrase, symbol, values in _own_terms(d):
+    for phrase, term, values in _own_terms(d):
         shares = (values / d.total)[np.isfinite(d.total) & (d.total > 0)]
-        rows.append((phrase, symbol, *map(percent, np.quantile(shares, [0, 0.5, 1]) if shares.size else [np.nan] * 3)))
-    return [headline, [_lead(d), *columns(rows, 2)]]
+        rows.append((phrase, term, *map(percent, np.quantile(shares, [0, 0.5, 1]) if shares.size else [np.nan] * 3)))
+    return [headline, [_lead(d), Rows(rows, 2)]]
 
 
 def _order_matters(d: Decomposition) -> list[str]:

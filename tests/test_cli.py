@@ -10,8 +10,8 @@ import xarray as xr
 
 import jppv
 from jppv import _cli
-from jppv._config import load
-from jppv._datafile import read_columns
+from jppv._cli.config import load
+from jppv._cli.datafile import read_columns
 
 from .helpers import assert_same, schools
 
@@ -147,7 +147,7 @@ def test_files_as_people_save_them(tmp_path, content):
         ('y,se\n"1,234",2\n', "decimal mark or a thousands mark"),
         ("y;se\n1.5;2,5\n", "another decimal mark"),
         ("y,se\n1,5,2\n", "3 cells stand under 2"),
-        ("y,se,Y\n1,2,3\n", "more than one column 'y'"),
+        ("y,se,y\n1,2,3\n", "more than one column 'y'"),
         ("name,y,se\nA,1,2\nTotal,1,2\n", "line 3: the row 'total' looks like a summary"),
         ("y,se\n", "no rows"),
         ("", "empty"),

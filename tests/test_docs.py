@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import jax
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -14,6 +15,7 @@ def test_examples(page, capsys):
     names = {}
     for kind, block in re.findall(r"```(python|text)\n(.*?)```", page.read_text(), re.DOTALL):
         if kind == "python":
-            exec(block, names)
+            with jax.numpy_dtype_promotion("standard"):  # which Optax needs
+                exec(block, names)
         else:
             assert capsys.readouterr().out == block

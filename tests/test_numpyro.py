@@ -14,7 +14,8 @@ from numpyro.contrib.control_flow import scan
 from scipy import stats
 
 import jppv
-from jppv import _config, models
+from jppv import models
+from jppv._cli.config import load
 from jppv.posteriors import _sites
 
 from .helpers import assert_same, edges, schools
@@ -78,7 +79,7 @@ def test_eight_schools_centred_for_a_new_group():
 
 @pytest.mark.parametrize("name", REFERENCE)
 def test_the_examples(name):
-    d, case = jppv.decompose(_config.load(CONFIGS / f"{name}.toml").model), REFERENCE[name]
+    d, case = jppv.decompose(load(CONFIGS / f"{name}.toml").model), REFERENCE[name]
     ds = d.to_xarray().rename(predictive_mean="mean")
     for label, value in (case["terms"] | {name: case[name] for name in ("mean", "total", "residual")}).items():
         error = d.to_xarray().get(f"stderr({label.replace('mean', 'predictive_mean')})", 0)

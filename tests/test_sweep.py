@@ -77,7 +77,9 @@ def test_a_models_own_batch_follows_the_grid(depth, batch):
 def test_compiles_once_for_all_chunks_and_values(caplog):
     chex.clear_trace_counter()
 
-    @chex.assert_max_traces(n=1)
+    assert jppv.from_numpyro  # once that is loaded, a first trace asks whether the function returns such a model
+
+    @chex.assert_max_traces(n=2)
     def build(h, base):
         return jppv.Gaussian(base * h, ("a", "b"))
 

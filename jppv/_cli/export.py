@@ -1,23 +1,21 @@
-"""Results as JSON, CSV and NetCDF."""
+"""Results as JSON and CSV."""
 
 import csv
 import io
 import json
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ._decomposition import Decomposition
-from ._derivative import Derivative, Sensitivities
-from ._layout import all_columns, term_labels
-from ._model import Model
-from ._precision import is_float
+from .._decomposition import Decomposition
+from .._derivative import Derivative, Sensitivities
+from .._layout import all_columns, term_labels
+from .._model import Model
+from .._precision import is_float
 
 _WHOLE = ("mean", "total", "residual")
+_FORMULA = tuple("=+-@\t\r")
 
 
 def _quantities(d: Decomposition) -> dict[str, np.ndarray]:
@@ -57,19 +55,20 @@ def _csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     for row in (header, *rows):
         # A spreadsheet would run a name that starts like a formula.
-        writer.writerow(f"'{cell}" if isinstance(cell, str) and cell[:1] in "=+-@\t\r" else cell for cell in row)
+        writer.writerow(f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA) else cell for cell in row)
     return text.getvalue().removesuffix("\n")
 
 
 def as_csv(d: Decomposition) -> str:
     """A row for the mean, the total, the residual and each term, at each point of a batch."""
     columns = {"value": _quantities(d)} | ({} if d.deviations is None else {"stderr": _errors(d, _quantities)})
+    coords = d.labels.over(d.total.shape)
     rows = (
-        [*index, name, *(float(column[name][index]) for column in columns.values())]
+        [*(x[index] for x in coords.values()), name, *(float(column[name][index]) for column in columns.values())]
         for name in columns["value"]
         for index in np.ndindex(*d.total.shape)
     )
-    return _csv([*d.dims, "quantity", *columns], rows)
+    return _csv([*coords, "quantity", *columns], rows)
 
 
 def single_numbers(model: Model) -> list[str]:
@@ -97,34 +96,16 @@ def derivatives_as_json(found: Sensitivities) -> str:
 def derivatives_as_csv(found: Sensitivities) -> str:
     """A row for each element of each input and each quantity, at each point of a batch."""
     slopes, rank = {name: _slopes(derivative) for name, derivative in found.items()}, found.value.total.ndim
+    coords = found.value.labels.over(found.value.total.shape)
     rows = (
-        [*at[:rank], f"{name}{list(at[rank:]) or ''}", quantity, *(float(x[quantity][at]) for x in columns.values())]
+        [
+            *(x[at[:rank]] for x in coords.values()),
+            f"{name}{list(at[rank:]) or ''}",
+            quantity,
+            *(float(x[quantity][at]) for x in columns.values()),
+        ]
         for name, columns in slopes.items()
         for quantity, values in columns["derivative"].items()
         for at in np.ndindex(*values.shape)
     )
-    return _csv([*found.value.dims, "input", "quantity", *next(iter(slopes.values()))], rows)
-
-
-def holds_same_sweep(path: Path, fingerprint: str) -> bool:
-    """Whether this file is the result of the same config and data, so that writing it again loses nothing."""
-    import h5netcdf
-
-    with suppress(OSError), h5netcdf.File(path, "r") as file:
-        return bool(file.attrs.get("jppv_fingerprint") == fingerprint)
-    return False
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` only once it is whole."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
-    try:
-        draft.touch()
-    except OSError as error:
-        raise ValueError(f"Cannot write {path}: {error.strerror}.") from None
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    return _csv([*coords, "input", "quantity", *next(iter(slopes.values()))], rows)

@@ -1,41 +1,40 @@
 """The sweep that a config describes, from its grid or design to a file and a report."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from math import prod
 from pathlib import Path
 from typing import Any
 
-import jax
+import h5netcdf
 import pandas as pd
 import xarray as xr
 
 import jppv
 
-from ._config import Config
-from ._datafile import read_columns
-from ._export import holds_same_sweep, replacing
-from ._fingerprint import of_values
-from ._sweep import annotated_sweep
+from .._files import replacing
+from .._fingerprint import of_values
+from .._sweep import annotated_sweep
+from .config import Config
+from .data import as_list, leaves, read
 
 _SUMMARISED_BYTES = 2**27  # of a store, beyond which it is not read back for the report
 
 
-def _dotted(table: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """TOML reads an unquoted dotted name as nested tables."""
-    for key, value in table.items():
-        yield from _dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [(prefix + key, value)]
+def _holds_same_sweep(path: Path, fingerprint: str) -> bool:
+    """Whether this file is the result of the same config and data, so that writing it again loses nothing."""
+    with suppress(OSError), h5netcdf.File(path, "r") as file:
+        return bool(file.attrs.get("jppv_fingerprint") == fingerprint)
+    return False
 
 
 def _design(table: dict[str, Any], folder: Path) -> Any:
     if "file" not in table:
         options = dict(table)
         if isinstance(table["bounds"], Mapping):
-            options["bounds"] = dict(_dotted(table["bounds"]))
+            options["bounds"] = dict(leaves(table["bounds"]))
         return jppv.Design(**options)
-    file, columns = table["file"], table["columns"]
-    if not isinstance(columns, list) or not columns or not all(isinstance(x, str) for x in (file, *columns)):
-        raise ValueError('[design] needs a file\'s name and a list of its columns, such as columns = ["n", "ybar"].')
-    return pd.DataFrame(read_columns(folder / file, columns))
+    return pd.DataFrame(read(table, folder, None, as_list(table["columns"], "[design] columns"), []).numbers)
 
 
 class ConfiguredSweep:
@@ -63,23 +62,24 @@ class ConfiguredSweep:
         options = (self.reduce, self.config.sweep.get("wrt"), store, overwrite, self.dtype, None, None, self._annotate)
         return annotated_sweep(self.config.model, self.grid, None, *options)
 
-    def run(self, out: Path, *, overwrite: bool) -> str:
-        """Write the result, and say what it holds. Of several processes, only the first says anything."""
+    def run(self, out: Path, *, overwrite: bool) -> xr.Dataset:
+        """Write the result, and return it."""
         if out.suffix == ".zarr":
-            ds = self._sweep(out, overwrite)
-            return self._report(ds, out, loaded=ds.nbytes < _SUMMARISED_BYTES) if jax.process_index() == 0 else ""
+            return self._sweep(out, overwrite)
         table = self.grid.to_numpy() if isinstance(self.grid, pd.DataFrame) else None
         fingerprint = of_values(self.config.fingerprint, self.reduce, self.dtype, table)
         if out.is_dir():
             raise ValueError(f"{out} is a folder. Give --out the name of a file, or one that ends in .zarr.")
-        if out.exists() and not overwrite and not holds_same_sweep(out, fingerprint):
+        if out.exists() and not overwrite and not _holds_same_sweep(out, fingerprint):
             raise ValueError(f"{out} exists and is not this sweep's result. Choose another --out, or pass --overwrite.")
         with replacing(out) as draft:
             ds = self._sweep(None, overwrite).assign_attrs(jppv_fingerprint=fingerprint)
             ds.to_netcdf(draft, engine="h5netcdf")
-        return self._report(ds, out, loaded=True)
+        return ds
 
-    def _report(self, ds: xr.Dataset, out: Path, *, loaded: bool) -> str:
+    def report(self, ds: xr.Dataset, out: Path) -> str:
+        """What the result holds."""
+        loaded = out.suffix != ".zarr" or ds.nbytes < _SUMMARISED_BYTES
         if "jppv_decomposition" in ds.attrs:
             summary = str(jppv.Decomposition.from_xarray(ds)) if loaded else f"{self.points:,} points."
             return f"{summary}\n\nEvery order's terms are in {out}."
