@@ -147,7 +147,8 @@ class _Anchor:
 
     def _fill(self, own: Solution, which: np.ndarray, values: Values, slopes: Any) -> None:
         about, draws = _rows(self.about, which), self.rounds[which, None] * _sampling.ROUND
-        measures = own.measures | {"anchor": self.index, "draws": draws, "pareto_k": about["pareto_k"][:, None]}
+        measures: dict[str, Any] = {**own.measures, "anchor": self.index, "draws": draws}
+        measures["pareto_k"] = about["pareto_k"][:, None]
         measures["ess"] = own.measures["ess"] * draws / own.measures["draws"] * about["share"][:, None]
         measures = {name: np.broadcast_to(x, values.summaries.shape[:2]).astype(float) for name, x in measures.items()}
         data = None if own.data is None else np.broadcast_to(own.data, (which.sum(), len(own.data)))

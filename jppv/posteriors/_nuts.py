@@ -21,6 +21,9 @@ _WINDOW = 24  # warm-up steps between changes of coordinates
 _WINDOWS = 10
 _ACCEPTANCE = 0.86
 _DEPTH = 10
+# Chains in step all wait for the deepest tree. So trees stop at a depth that is enough for this share of them,
+_DEEP_ENOUGH = 0.85
+_UNCUT = 16  # except once in so many transitions.
 
 
 class Chains(NamedTuple):
@@ -31,6 +34,7 @@ class Chains(NamedTuple):
     centre: Array
     root: Array  # of the metric's covariance
     log_step: Array  # for each chain
+    depth: Array  # that most trees needed in the warm-up
     key: Array
 
 
@@ -75,6 +79,7 @@ def _start(target: Target, key: Array) -> Chains:
         centring,
         metric.identity(len(centring), centring.dtype),
         jnp.full(CHAINS, -3, centring.dtype),
+        jnp.zeros((), centring.dtype),
         keys[1],
     )
 
@@ -85,7 +90,7 @@ def _transition(
     keys = jax.random.split(key, 4)
     point = gibbs(target, keys[0], point, chains.centring, {}, {})
     if not (size := len(point.position)):
-        return point, target.log_density(point), jnp.zeros((), bool), jnp.full((), _ACCEPTANCE)
+        return point, target.log_density(point), jnp.zeros((), bool), jnp.full((), _ACCEPTANCE), jnp.zeros(())
 
     def moved(z: Array) -> Point:
         return point._replace(position=point.position + metric.stretch(chains.root, z))
@@ -97,25 +102,26 @@ def _transition(
         leap, euclidean_kinetic_energy, state, jnp.ones(size), step, keys[3], max_tree_depth=(depth, _DEPTH)
     )
     acceptance = jnp.nan_to_num(tree.sum_accept_probs / tree.num_proposals)
-    return moved(tree.z_proposal), -tree.z_proposal_pe, tree.diverging, acceptance
+    return moved(tree.z_proposal), -tree.z_proposal_pe, tree.diverging, acceptance, jnp.asarray(tree.depth, float)
 
 
 @compiled
 def advance(target: Target, chains: Chains, window: Array) -> tuple[Chains, Run]:
     """A window of the warm-up, or past the last one a round of draws."""
     warming, left = window < _WINDOWS, _WINDOWS - window
-    depth = jnp.minimum(4 + window, _DEPTH)
 
     def step(number: Array, state: tuple[Chains, Run]) -> tuple[Chains, Run]:
         chains, run = state
         key, own = jax.random.split(chains.key)
-        transition = jax.vmap(lambda *each: _transition(target, chains, depth, *each))
-        *found, acceptance = transition(chains.points, chains.log_step, jax.random.split(own, CHAINS))
+        most = jnp.where(warming | (number % _UNCUT == 0), jnp.minimum(4 + window, _DEPTH), jnp.int32(chains.depth + 0.7))
+        transition = jax.vmap(lambda *each: _transition(target, chains, most, *each))
+        *found, acceptance, depths = transition(chains.points, chains.log_step, jax.random.split(own, CHAINS))
         # Each chain finds its own step while it may be far from the others. Then they share one.
         shortfall = jnp.where(left > 3, acceptance - 0.7, acceptance.mean() - _ACCEPTANCE)
         log_step = chains.log_step + jnp.where(warming, jnp.where(left > 1, 2, 0.5) * shortfall, 0)
+        depth = chains.depth + jnp.where(warming, (jnp.quantile(depths, _DEEP_ENOUGH) - chains.depth) / 16, 0)
         run = jax.tree.map(lambda all_, new: all_.at[:, number].set(new), run, Run(*found))
-        return chains._replace(points=found[0], log_step=jnp.minimum(log_step, 1), key=key), run
+        return chains._replace(points=found[0], log_step=jnp.minimum(log_step, 1), depth=depth, key=key), run
 
     like = Run(chains.points, chains.log_step, jnp.zeros(CHAINS, bool))
     empty = jax.tree.map(lambda x: jnp.zeros((CHAINS, LENGTH, *x.shape[1:]), x.dtype), like)
@@ -156,7 +162,7 @@ def adopt(target: Target, points: Point, key: Array) -> tuple[Chains, Point, Arr
     """The coordinates that a warm-up would have found for these centred draws, and the draws and gradients in them."""
     count, size = points.position.shape
     points, slopes, frame = _fit(target, points, jnp.ones(size), jnp.ones(count))
-    return Chains(None, *frame, None, key), points, slopes  # type: ignore[arg-type]
+    return Chains(None, *frame, None, None, key), points, slopes  # type: ignore[arg-type]
 
 
 @compiled
@@ -174,7 +180,7 @@ def _retune(target: Target, chains: Chains, run: Run, window: Array) -> Chains:
     source = jnp.where(good | (window < 3), jnp.arange(CHAINS), ranked[jnp.arange(CHAINS) % (CHAINS // 4)])
     last = jax.tree.map(lambda x: x[source * kept + kept - 1], points)
     log_step = jnp.where(_WINDOWS - window > 4, chains.log_step[source], jnp.median(chains.log_step))
-    return Chains(last, *frame, jnp.maximum(log_step, jnp.where(window < 2, -4, -jnp.inf)), chains.key)
+    return Chains(last, *frame, jnp.maximum(log_step, jnp.where(window < 2, -4, -jnp.inf)), chains.depth, chains.key)
 
 
 def warm_up(target: Target, key: Array) -> Chains:
