@@ -1,10 +1,15 @@
 import os
+import sys
 
 # LAPACK's threads spin while they wait, which starves the other workers.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ["MPLBACKEND"] = "agg"
 
 import jax
+import pytest
 from hypothesis import HealthCheck, settings
+
+from jppv import _cli
 
 # The tests run in JAX's default 32-bit mode, as most users do, and with no implicit promotion.
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -23,3 +28,21 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("jppv")
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Run the command line in this process and an empty folder. Returns what it printed, or its error or status."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(_cli, "_compile_quickly", lambda _: None)
+    monkeypatch.setattr(_cli, "_collect_rarely", lambda: None)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["jppv", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            _cli.main()
+        printed = capsys.readouterr().out
+        assert not (stop.value.code and printed)
+        return stop.value.code or printed
+
+    return run

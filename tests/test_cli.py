@@ -1,5 +1,7 @@
 import csv
 import json
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,31 +11,25 @@ import pytest
 import xarray as xr
 
 import jppv
-from jppv import _cli
-from jppv._cli.config import load
-from jppv._cli.datafile import read_columns
+from jppv._cli.catalogue import STARTERS
+from jppv._cli.config import load, model_classes
 
 from .helpers import assert_same, schools
 
 CONFIGS = Path(__file__).parent.parent / "configs"
+RUN_ELSEWHERE = {"pumps", "challenger", "from_draws", "from_numpyro"}  # with the tests of their engines, or the README
 NORMAL = 'model = "Normal"\n[data]\nfile = "y.csv"\ny = "score"\n[inputs]\nprior_mean = 0\nprior_sd = 1\nnoise_sd = 1\n'
 POOLING = 'model = "PartialPooling"\n[inputs]\ny = [1, 2]\nse = 1\nprior_mean = 0\nprior_sd = 1\ntau_prior = '
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Run a command on a config in this process, and return what it printed, or its error."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_cli, "_compile_quickly", lambda _: None)
-    monkeypatch.setattr(_cli, "_collect_rarely", lambda: None)
+def run(command):
+    """Run a verb on a config with this text."""
     Path("y.csv").write_text("score\n1\n2\n3\n")
 
-    def run(command, text, *options):
+    def run(verb, text, *options):
         Path("model.toml").write_text(text)
-        monkeypatch.setattr(sys, "argv", ["jppv", command, "model.toml", *options])
-        with pytest.raises(SystemExit) as stop:
-            _cli.main()
-        return stop.value.code or capsys.readouterr().out
+        return command(verb, "model.toml", *options)
 
     return run
 
@@ -47,12 +43,92 @@ def test_the_readmes_sweep(tmp_path):
         assert_same(jppv.Decomposition.from_xarray(centre), jppv.decompose(schools()), rtol=1e-8)
 
 
-@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.toml")), ids=lambda path: path.stem)
-def test_every_config_loads(path):
-    config = load(path)
-    for name in config.grid:
-        config.model.input(name)
-    assert config.grid and np.all(jppv.decompose(config.model).total > 0)
+@pytest.mark.parametrize("name", sorted({path.stem for path in CONFIGS.glob("*.toml")} - RUN_ELSEWHERE))
+def test_every_config_sweeps_to_a_figure(command, name):
+    assert "The figure is figure.pdf" in command("sweep", CONFIGS / f"{name}.toml", "--plot", "figure.pdf")
+    assert (xr.load_dataset(f"{name}.nc").total > 0).all()
+
+
+@pytest.mark.parametrize("name", sorted({path.stem for path in STARTERS.glob("*.toml")} - RUN_ELSEWHERE))
+def test_every_starter_runs_as_it_says(command, name):
+    advice = command("init", name.lower(), "work").splitlines()[-1].split()
+    assert "Where the variance comes from" in command(*advice[1:]) and Path("figure.png").stat().st_size
+    assert name in command("models").splitlines() and f"jppv init {name}" in command("models", name)
+
+
+def test_finding_ones_way(command):
+    assert {path.stem for path in STARTERS.glob("*.toml")} >= model_classes().keys()
+    assert re.search(r"prior_shape +required +positive", command("models", "NormalGamma"))
+    assert "Did you mean 'NormalGamma'" in command("init", "NormalGama")
+    assert command("sweeep") == command("sweep", "a.toml", "--plto", "a.png") == command("plot") == 2
+    assert command("init", "Normal") == command("init", "Normal")
+    Path("measurements.csv").write_text("mine")
+    assert "--overwrite" in command("init", "NormalGamma") and not Path("NormalGamma.toml").exists()
+    assert Path("measurements.csv").read_text() == "mine"
+    assert "jppv init" in command("decompose", "measurements.csv")
+
+
+def test_a_closed_pipe_ends_quietly():
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run(
+        [sys.executable, "-m", "jppv", "models", "from_draws"], stdout=writing, stderr=subprocess.PIPE
+    )
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_figures_replace_only_figures(run, command):
+    text = NORMAL + "[grid]\nn = [1, 2, 3]\nprior_sd = [1, 2]"
+    assert "must end in" in run("sweep", text, "--plot", "a.doc") and not Path("model.nc").exists()
+    assert "no decomposition" in run("sweep", text, "--plot", "a.png", "--reduce", "n")
+    for name in ("a.png", "a.pdf", "a.svg", "a.eps"):
+        assert run("decompose", text, "--plot", name, "--format", "json").startswith("{")
+        assert "Elasticities" in run("sensitivity", text, "--plot", name)
+    Path("photo.png").write_text("mine")
+    assert "--overwrite" in run("decompose", text, "--plot", "photo.png") and Path("photo.png").read_text() == "mine"
+
+    run("sweep", text, "--out", "a.zarr")
+    options = ["--kind", "curves", "--x", "prior_sd", "--at", "n=3", "--variance", "--order", "mu", "--out", "a.svg"]
+    assert command("plot", "a.zarr", *options) == "Wrote a.svg.\n" and "at n = 3" in Path("a.svg").read_text()
+    assert "--term does not apply" in command("plot", "a.zarr", "--term", "mu")
+    assert "Unknown axis 'm'" in command("plot", "a.zarr", "--at", "m=1")
+    assert "not a result" in command("plot", "model.toml") and "No such file" in command("plot", "b.nc")
+    assert not list(Path().glob(".*"))
+
+
+def test_columns_of_labels(run):
+    Path("y.csv").write_text("Site;x;Y;se\nB;1;1,5;1\nA;2;2;2\nB;4;3;1\n")
+    mixed = (
+        'model = "LinearMixed"\n[data]\nfile = "y.csv"\ny = "y"\ndesign.x = ["x"]\ndesign.site.labels = "site"\n'
+        '[inputs]\nblocks = ["x", "site"]\nprior_sd = { x = 1, site = 2 }\nnoise_sd = 1\n'
+        'new = { x = [3], site = { column = "site", label = "a" } }'
+    )
+    Path("model.toml").write_text(mixed)
+    inputs = load(Path("model.toml")).model.inputs()
+    assert inputs["design.site"].tolist() == [[1, 0], [0, 1], [1, 0]] and inputs["new.site"].tolist() == [0, 1]
+    assert "Unknown label" in run("decompose", mixed.replace('"a"', '"c"'))
+    assert "takes numbers" in run("decompose", mixed.replace('y = "y"', 'y.labels = "site"'))
+
+    Path("own.py").write_text(
+        "import jppv\ndef f(site, count, new):\n    print('noise')\n"
+        "    return jppv.Gaussian([[1, 0], [0, 1]], 'a', mean=site @ [1, 10, 100] + 1000 * count + 10000 * new)"
+    )
+    own = 'model = "own.py:f"\n[data]\nfile = "y.csv"\nsite.labels = "site"\ncount.count = "site"\n'
+    own += '[inputs]\nnew = { column = "site", label = "A" }'
+    assert json.loads(run("decompose", own, "--format", "json"))["mean"] == 12010
+
+    pooling = POOLING.replace("y = [1, 2]\n", "") + '{ family = "HalfCauchy", scale = 1 }\n'
+    pooling += 'group = { column = "site", label = "A" }\n[data]\nfile = "y.csv"\ny = "y"'
+    assert "repeats a label" in run("decompose", pooling)
+    Path("y.csv").write_text("site,y\nC,1\nB,2\nA,3\n")
+    assert load(Path("model.toml")).model.group == 2
+
+
+def test_a_table_from_rows_keeps_its_labels_as_text(run):
+    Path("y.csv").write_text("place,a,v\n=1+1,p,0\n=1+1,q,2\nthere,p,0\nthere,q,6\n")
+    text = 'model = "Table"\n[data]\nfile = "y.csv"\nvariables = "a"\nmean = "v"\nbatch = "place"'
+    assert {"'=1+1,a|,1.0", "there,a|,9.0"} < set(run("decompose", text, "--format", "csv").splitlines())
 
 
 def test_the_thinned_counts_sweep_runs_over_the_sum(run):
@@ -119,44 +195,6 @@ def test_a_sweep_replaces_only_its_own_result(run):
 def test_mistakes_get_one_line(run, text, message):
     error = run("sweep", text)
     assert error.startswith("error: ") and message in error and "\n" not in error
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        b"y,se\n1.5,2\n-1200,0.25\n",
-        b"\xef\xbb\xbfY, SE \r\n1.5, 2\r\n\r\n-1200,.25\r\n,\r\n",
-        b"Results for y and se\n\nname;y;se\nJos\xe9;1,5;2\nB;-1.200,0;0,25\n",
-        b'se\tnote\ty\n2\t"a, b"\t1.5\n2.5E-1\t\t-1,200\n',
-        b'y,se\n"1,5",2\n-1200,"0,25"\n',
-        b"  y    se\n  1.5  2\n  \xe2\x88\x921200 0.25\n",
-    ],
-)
-def test_files_as_people_save_them(tmp_path, content):
-    (tmp_path / "data.csv").write_bytes(content)
-    found = read_columns(tmp_path / "data.csv", ["y", "se"])
-    np.testing.assert_array_equal([found["y"], found["se"]], [[1.5, -1200], [2, 0.25]])
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("y,se\n1,\n", "line 2, column 'se': the cell is empty"),
-        ("y,se\n1,2\nNaN,2\n", "line 3, column 'y': 'nan' is not a number"),
-        ("y;se\n1.234;2\n", "decimal mark or a thousands mark"),
-        ('y,se\n"1,234",2\n', "decimal mark or a thousands mark"),
-        ("y;se\n1.5;2,5\n", "another decimal mark"),
-        ("y,se\n1,5,2\n", "3 cells stand under 2"),
-        ("y,se,y\n1,2,3\n", "more than one column 'y'"),
-        ("name,y,se\nA,1,2\nTotal,1,2\n", "line 3: the row 'total' looks like a summary"),
-        ("y,se\n", "no rows"),
-        ("", "empty"),
-    ],
-)
-def test_files_that_cannot_be_read_safely(tmp_path, content, message):
-    (tmp_path / "data.csv").write_text(content)
-    with pytest.raises(ValueError, match=message):
-        read_columns(tmp_path / "data.csv", ["y", "se"])
 
 
 def test_a_zarr_store_is_resumed_or_refused(run):

@@ -1,7 +1,7 @@
 """Draws from any sampler, against distributions whose terms are known."""
 
 import json
-import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from scipy import signal
 
 import jppv
-from jppv import _cli
 from jppv.posteriors._lattice import Lattice
 
 from .helpers import assert_conserved, assert_same, differences
@@ -112,16 +111,13 @@ def test_each_prediction_conditions_on_its_own_element(tmp_path):
         assert (again.diagnostics["divergences"] == (counties().mu > 3).sum().item()).all()
 
 
-def test_a_config(tmp_path, monkeypatch, capsys):
+def test_a_config(command):
     draws = xr.Dataset({name: (("chain", "draw"), x) for name, x in linear().items()})
-    draws.to_netcdf(tmp_path / "fit.nc", group="posterior", engine="h5netcdf")
-    text = 'model = "from_draws"\n[data]\nfile = "fit.nc"\n[inputs]\nvariables = ["a", "b"]\nmean = "m"\nsd = 1\n'
-    (tmp_path / "fit.toml").write_text(text)
-    monkeypatch.setattr(_cli, "_compile_quickly", lambda _: None)
-    monkeypatch.setattr(sys, "argv", ["jppv", "decompose", str(tmp_path / "fit.toml"), "--format", "json"])
-    with pytest.raises(SystemExit):
-        _cli.app()
-    printed, d = json.loads(capsys.readouterr().out), decomposed(linear())
+    draws.to_netcdf("fit.nc", group="posterior", engine="h5netcdf")
+    command("init", "from_draws")
+    text = (config := Path("from_draws.toml")).read_text()
+    config.write_text(text.replace('"mu", "theta"', '"a", "b"').replace('"theta"', '"m"').replace('"sigma"', "1"))
+    printed, d = json.loads(command("decompose", config, "--format", "json", "--plot", "a.png")), decomposed(linear())
     assert printed["terms"]["a|b"] == pytest.approx(d.term("a", "b"))
     assert printed["stderr"]["terms"]["a|b"] == pytest.approx(d.stderr(lambda d: d.term("a", "b")))
 

@@ -9,13 +9,13 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+import xarray as xr
 from numpyro import deterministic, plate, sample
 from numpyro.contrib.control_flow import scan
 from scipy import stats
 
 import jppv
 from jppv import models
-from jppv._cli.config import load
 from jppv.posteriors import _sites
 
 from .helpers import assert_same, edges, schools
@@ -78,8 +78,13 @@ def test_eight_schools_centred_for_a_new_group():
 
 
 @pytest.mark.parametrize("name", REFERENCE)
-def test_the_examples(name):
-    d, case = jppv.decompose(load(CONFIGS / f"{name}.toml").model), REFERENCE[name]
+def test_the_examples(name, command):
+    command("sweep", CONFIGS / f"{name}.toml", "--plot", "figure.png")
+    point = {"pumps": {"alpha_rate": 1}, "challenger": {"new_temperature": 31}}[name]
+    d, case = (
+        jppv.Decomposition.from_xarray(xr.load_dataset(f"{name}.nc").sel(point, method="nearest")),
+        REFERENCE[name],
+    )
     ds = d.to_xarray().rename(predictive_mean="mean")
     for label, value in (case["terms"] | {name: case[name] for name in ("mean", "total", "residual")}).items():
         error = d.to_xarray().get(f"stderr({label.replace('mean', 'predictive_mean')})", 0)

@@ -9,12 +9,11 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-import charset_normalizer
 import numpy as np
+from bs4 import UnicodeDammit
 
 from .._names import unknown
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
 _DELIMITERS = ",;\t| "
 _HEADER_WITHIN = 1000  # lines
 _SUMMARY = re.compile(r"\s*(?:(?:sub ?|grand )?totals?|sum|mean|average):?\s*", re.IGNORECASE)
@@ -51,12 +50,13 @@ class _Cells(NamedTuple):
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     """A file in UTF-8, UTF-16 or Western Windows' code page, unless `encoding` names another."""
-    found = charset_normalizer.from_bytes(
-        path.read_bytes(), cp_isolation=[encoding] if encoding else _ENCODINGS, threshold=99, preemptive_behaviour=False
-    ).best()
-    if found is None or "\0" in str(found):
-        raise ValueError(f"{path} is not {f'{encoding} ' if encoding else ''}text. Save a spreadsheet as CSV (UTF-8).")
-    return str(found).removeprefix("\N{BYTE ORDER MARK}")
+    # In this order, and by no statistical guess, which would misread short files.
+    found = UnicodeDammit(path.read_bytes(), [encoding or "utf-8"], user_encodings=["windows-1252", "latin-1"])
+    if "\0" in (text := found.unicode_markup or ""):
+        raise ValueError(f"{path} is not text. Save a spreadsheet as CSV (UTF-8).")
+    if encoding and found.original_encoding != encoding.lower():
+        raise ValueError(f"{path} cannot be read as {encoding!r}. Name a code page such as 'cp1250', or leave it out.")
+    return text
 
 
 def tidy(text: str) -> str:

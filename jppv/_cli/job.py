@@ -1,6 +1,5 @@
 """The sweep that a config describes, from its grid or design to a file and a report."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from math import prod
 from pathlib import Path
@@ -31,7 +30,7 @@ def _holds_same_sweep(path: Path, fingerprint: str) -> bool:
 def _design(table: dict[str, Any], folder: Path) -> Any:
     if "file" not in table:
         options = dict(table)
-        if isinstance(table["bounds"], Mapping):
+        if isinstance(table["bounds"], dict):
             options["bounds"] = dict(leaves(table["bounds"]))
         return jppv.Design(**options)
     return pd.DataFrame(read(table, folder, None, as_list(table["columns"], "[design] columns"), []).numbers)

@@ -75,16 +75,29 @@ def lattice(
     box: dict[str, Any] = {"ha": "center", "va": "center", "size": "small" if k <= 4 else "x-small", **PLAIN}
     for known, place in nodes.items():
         text = ("\n" if max(map(len, short.values())) > 1 else "").join(short[name] for name in own if name in known)
-        ax.text(*place, text or "none", bbox={"boxstyle": "round", "fc": "white", "ec": INK, "lw": 0.6}, **box)
+        ax.text(
+            place[0], place[1], text or "none", bbox={"boxstyle": "round", "fc": "white", "ec": INK, "lw": 0.6}, **box
+        )
     for term, value, error in zip(terms, values, errors) if k <= _NUMBERED else ():
         text = _style.estimate(value, error, share=share).replace("\N{PLUS-MINUS SIGN}", "\n\N{PLUS-MINUS SIGN}")
-        ax.text(*anchors[term], text, bbox={"boxstyle": "round,pad=0.15", "fc": "white", "ec": "none"}, **box)
+        ax.text(
+            anchors[term][0],
+            anchors[term][1],
+            text,
+            bbox={"boxstyle": "round,pad=0.15", "fc": "white", "ec": "none"},
+            **box,
+        )
 
     handles, labels = [Line2D([], [], color=shade[name], linewidth=3) for name in own], _style.keyed(short)
     bounds = _bounds(structure, {term for term, z in zip(terms, zero) if z}) if structure else []
     for above, below in bounds:
         gap = 9 if k <= _NUMBERED else 0
-        look = {"arrowstyle": "-|>", "connectionstyle": "arc3,rad=0.2", "mutation_scale": 9, "linewidth": 0.7}
+        look: dict[str, Any] = {
+            "arrowstyle": "-|>",
+            "connectionstyle": "arc3,rad=0.2",
+            "mutation_scale": 9,
+            "linewidth": 0.7,
+        }
         ax.add_patch(
             FancyArrowPatch(anchors[above], anchors[below], shrinkA=gap, shrinkB=gap, color=INK, zorder=2.5, **look)
         )

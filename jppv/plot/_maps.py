@@ -49,7 +49,7 @@ def _mark(ax: Axes, axes: list[Axis], margin: np.ndarray) -> bool:
     if not (below := margin < 0).any():
         return False
     if len(axes) == 2 and axes[0].scattered:
-        ax.scatter(*(axis.places[below] for axis in axes), 8, INK, marker="x", linewidths=0.4, rasterized=True)
+        ax.scatter(axes[0].places[below], axes[1].places[below], 8, INK, marker="x", linewidths=0.4, rasterized=True)
         return True
     if not all(axis.numeric for axis in axes):  # nothing lies between two labels, so whole cells are hatched
         edges = [_edges(axis.places, side) for axis, side in zip(axes, (ax.xaxis, ax.yaxis))] + [np.array([0, 1])]

@@ -49,7 +49,7 @@ class Axis(NamedTuple):
         if not self.numeric:
             kept = np.unique(np.linspace(0, len(self.values) - 1, 12).round().astype(int))
             labels = [wrapped(_text(value), 16) for value in self.values[kept]]
-            tilt = {"rotation": 40, "ha": "right"} if side == "x" and len("".join(labels)) > 36 else {}
+            tilt: dict[str, Any] = {"rotation": 40, "ha": "right"} if side == "x" and len("".join(labels)) > 36 else {}
             axis.set_ticks(kept, labels, **tilt, **PLAIN)
         elif self.values.min() >= 0 and len(positive := self.values[self.values > 0]) > 1:
             span, skewed = positive.max() / positive.min(), np.median(positive) < 0.3 * positive.max()
@@ -68,7 +68,7 @@ class Selection(NamedTuple):
     d: Decomposition
     axes: list[Axis]
     caption: str
-    index: dict[str, Any]
+    indices: dict[str, Any]
 
 
 def _batch(result: Result) -> tuple[dict[str, int], Labels]:

@@ -109,7 +109,7 @@ def logarithmic(axis: Axis, low: float, high: float, *, share: bool = False) -> 
         axis.set_minor_locator(LogLocator(subs=(2, 5) if high > 4 * low else range(2, 10)))
 
 
-def quantity(*, share: bool, errors: bool = False) -> str:
+def quantity(*, share: bool, errors: Any = False) -> str:
     """What an axis of terms is called."""
     return ("share of the predictive variance" if share else "variance") + PLUS_OR_MINUS * bool(errors)
 

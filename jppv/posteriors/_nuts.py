@@ -113,7 +113,9 @@ def advance(target: Target, chains: Chains, window: Array) -> tuple[Chains, Run]
     def step(number: Array, state: tuple[Chains, Run]) -> tuple[Chains, Run]:
         chains, run = state
         key, own = jax.random.split(chains.key)
-        most = jnp.where(warming | (number % _UNCUT == 0), jnp.minimum(4 + window, _DEPTH), jnp.int32(chains.depth + 0.7))
+        most = jnp.where(
+            warming | (number % _UNCUT == 0), jnp.minimum(4 + window, _DEPTH), jnp.int32(chains.depth + 0.7)
+        )
         transition = jax.vmap(lambda *each: _transition(target, chains, most, *each))
         *found, acceptance, depths = transition(chains.points, chains.log_step, jax.random.split(own, CHAINS))
         # Each chain finds its own step while it may be far from the others. Then they share one.

@@ -27,6 +27,7 @@ from ._verdict import Status, Verdict
 ROUND = _nuts.CHAINS * _nuts.LENGTH
 DIVERGENT = 0.005  # the share of transitions past which a run is refused
 _RETUNES = 4
+_MARGIN = 0.88  # 32 chains give the error to an eighth, so a run that stopped as it first dipped would stop too soon
 
 
 class Progress(NamedTuple):
@@ -131,7 +132,7 @@ def begin(target: Target, plan: Plan, key: Array) -> Progress:
 
 def solve(target: Target, plan: Plan, key: Array, tolerance: Any) -> Verdict:
     """A whole run."""
-    outline = target.outline
+    outline, tolerance = target.outline, _MARGIN * tolerance
     progress = repeat(
         lambda progress: judge(outline, plan, progress, tolerance).status == int(Status.RUNNING),
         lambda progress: step(target, plan, progress),

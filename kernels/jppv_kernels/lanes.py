@@ -28,7 +28,7 @@ def batch_last(kernel: Callable[..., Any], derivative: Callable[..., Any] | None
         shapes, structure = jax.tree.flatten(jax.eval_shape(kernel, *lanes))
         outputs = tuple((x.shape[:-1], x.dtype) for x in shapes)
         found = _lanes.bind(*lanes, kernel=kernel, derivative=derivative or kernel, outputs=outputs)
-        return structure.unflatten(x[..., 0] for x in found)
+        return jax.tree.unflatten(structure, [x[..., 0] for x in found])
 
     return single
 

@@ -191,7 +191,7 @@ class Pointwise:
     ) -> Any:
         """The output leaves over a grid, computed tile by tile and written over `out`."""
         # Reverse mode makes a tile again, in the cache, which is quicker than keeping all of them in memory.
-        compute = partial(self.at_once, tile, shared)
+        compute: Callable[..., Any] = partial(self.at_once, tile, shared)
         compute = compute if tile == shape else jax.checkpoint(compute, prevent_cse=False)
         return in_tiles(
             compute, shape, tile, mapped, self.axes, self.out_axes, lambda: out or zeros(self.shapes(shape))
