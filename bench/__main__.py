@@ -5,7 +5,7 @@ import sys
 
 import jax
 
-from . import accuracy, calls, derivatives, device, posteriors, process, scale, sweeps
+from . import accuracy, calls, derivatives, device, posteriors, process, scale, sweeps, verbs
 from .timing import HEADER
 
 GROUPS = {
@@ -21,6 +21,7 @@ GROUPS = {
     "derivatives": derivatives.exact,
     "sampled-derivatives": derivatives.sampled,
     "calls": calls.single,
+    "verbs": verbs.table,
     "cli": process.command_line,
     "memory": process.memory,
     "reduce": scale.reduced,

@@ -31,6 +31,7 @@ PlotFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a file that holds something else.")]
 
 _BROKEN_PIPE = 141  # as a shell reports a process that SIGPIPE ended
+_CACHE_BYTES = 2**28
 _FEW_POINTS = 2**14  # below this, optimising the machine code takes longer than it saves
 
 
@@ -68,9 +69,15 @@ def _collect_rarely() -> None:
 
 
 def _compile_quickly(model: "jppv.Model") -> None:
+    """A small exact job skips optimising. A fitted model needs it, and keeps its programs for the next command."""
     import jax
+    import platformdirs
 
     jax.config.update("jax_disable_most_optimizations", not model.fits)
+    if model.fits and jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jppv"))
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 def _command(run: Callable[..., str | None]) -> Any:

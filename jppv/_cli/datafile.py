@@ -50,8 +50,8 @@ class _Cells(NamedTuple):
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     """A file in UTF-8, UTF-16 or Western Windows' code page, unless `encoding` names another."""
-    # In this order, and by no statistical guess, which would misread short files.
-    found = UnicodeDammit(path.read_bytes(), [encoding or "utf-8"], user_encodings=["windows-1252", "latin-1"])
+    # By a byte-order mark or else in this order, and by no statistical guess, which would misread short files.
+    found = UnicodeDammit(path.read_bytes(), user_encodings=[encoding or "utf-8", "windows-1252", "latin-1"])
     if "\0" in (text := found.unicode_markup or ""):
         raise ValueError(f"{path} is not text. Save a spreadsheet as CSV (UTF-8).")
     if encoding and found.original_encoding != encoding.lower():
