@@ -56,7 +56,7 @@ def _cells(path: Path) -> Iterator[str]:
             return np.linspace(grid[name][0], grid[name][-1], points)
         return np.repeat(model.input(name)[None], points, axis=0)
 
-    large, exact = 10**4 if path.stem in _INTEGRATED else 10**6, not model.fits
+    large, exact = 10**4 if path.stem in _INTEGRATED else 10**6, not path.stem.startswith("from_")
     yield _both(partial(jppv.decompose, model))
     yield _both(_jitted(jppv.decompose, model))
     yield _both(partial(jppv.sweep, model, {name: axis(100)})) if name else ""
