@@ -19,6 +19,7 @@ from .lanes import add_up, greatest
 
 _SCAN = 32  # nodes in one pass of the search
 _PASSES = 40
+_GROUP = 12  # blocks
 _STEP = 0.085  # the spacing in t that usually suffices
 _WIDTH = 2.5  # the widest that the map's linear core gets
 
@@ -146,18 +147,22 @@ def _total(blocks: Array, limits: tuple[int, ...], reversible: bool, term: Calla
     term = jax.jit(term)  # traced once, for its shape and for the loop
     zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, blocks[axis]))
 
-    def add(block: Array, sums: Any) -> Any:
-        return jax.tree.map(jnp.add, sums, term(block))
-
     if not reversible:
-        return jax.lax.fori_loop(jnp.zeros_like(blocks[axis]), blocks[axis], add, zero)
+        return jax.lax.fori_loop(0 * blocks[axis], blocks[axis], lambda i, x: jax.tree.map(jnp.add, x, term(i)), zero)
 
-    # Reverse mode needs a fixed length. The blocks past the count cost only a branch.
-    @jax.checkpoint
-    def step(sums: Any, block: Array) -> tuple[Any, None]:
-        return jax.lax.cond(block < blocks[axis], add, lambda _, sums: sums, block, sums), None
+    # Reverse mode needs a fixed length. Each step past the count still costs a branch, so they are skipped in groups.
+    def over(part: Callable[[Array], Any], starts: Array) -> Any:
+        def step(sums: Any, start: Array) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, sums, part(start)), None
 
-    return jax.lax.scan(step, zero, jnp.arange(limits[axis], dtype=blocks.dtype))[0]
+        return jax.lax.scan(step, zero, starts)[0]
+
+    def wanted(part: Callable[[Array], Any]) -> Callable[[Array], Any]:
+        return lambda start: jax.lax.cond(start < blocks[axis], part, lambda _: zero, start)
+
+    group = jnp.arange(_GROUP, dtype=blocks.dtype)
+    starts = jnp.arange(0, limits[axis], _GROUP, dtype=blocks.dtype)
+    return over(wanted(lambda start: over(jax.checkpoint(wanted(term)), start + group)), starts)
 
 
 def refine(
