@@ -1,6 +1,7 @@
 """Print every ratio, or those of the named groups: `python -m bench [GROUP ...]`."""
 
 import platform
+import subprocess
 import sys
 
 import jax
@@ -32,10 +33,18 @@ GROUPS = {
     "float32": accuracy.float32,
 }
 
+
+def report(name: str) -> None:
+    """Run one group."""
+    print(f"{name}, on {jax.devices()[0].device_kind}:", flush=True)
+    for row in GROUPS[name]():
+        print(row, flush=True)
+
+
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - GROUPS.keys():
         sys.exit(f"Unknown group {unknown.pop()!r}. The groups are: {', '.join(GROUPS)}.")
-    print(f"Python {platform.python_version()}, JAX {jax.__version__}, {jax.devices()[0].device_kind}\n\n{HEADER}")
+    print(f"Python {platform.python_version()}, JAX {jax.__version__}\n\n{HEADER}", flush=True)
     for name in sys.argv[1:] or GROUPS:
-        for row in GROUPS[name]():
-            print(row, flush=True)
+        # Each in a fresh process, since the state that one leaves the allocator in moves the next one's ratios.
+        subprocess.run([sys.executable, "-c", f"from bench.__main__ import report; report({name!r})"], check=True)
