@@ -34,6 +34,7 @@ INDEX = Domain("an index from 0", NON_NEGATIVE.holds)
 SPREAD = Domain("zero or positive (inf for a flat prior)", lambda x: x >= 0)
 POSITIVE_SPREAD = Domain("positive (inf for a flat prior)", lambda x: x > 0)
 FRACTION = Domain("between 0 and 1", lambda x: (x >= 0) & (x <= 1))
+PRIOR = Domain("a distribution on positive numbers", POSITIVE.holds)
 NUMBER = Domain("a number", lambda x: x == x)
 
 

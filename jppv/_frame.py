@@ -27,8 +27,7 @@ def to_frame(d: Decomposition, order: str | Iterable[Names] | None) -> pd.DataFr
         names = [",".join(as_names(step)) for step in order]
         givens = [",".join(names[:i]) for i in range(len(names))]
     coords, rows = d.labels.over(d.total.shape), len(names) + 1
-    if clash := coords.keys() & _COLUMNS:
-        raise ValueError(f"{clash.pop()!r} names both an axis and a column of the DataFrame. Rename the axis.")
+    coords = {f"{name} (axis)" if name in _COLUMNS else name: x for name, x in coords.items()}
     require_memory(8 * d.total.size * rows * (len(coords) + 8), "This DataFrame", "Convert a smaller batch.")
 
     def variances(d: Decomposition) -> np.ndarray:

@@ -15,7 +15,7 @@ from jppv_kernels.pointwise import Axes, Shape
 
 from . import _nested, _priors
 from ._decomposition import Decomposition
-from ._domains import INDEX, Domain, as_numbers
+from ._domains import INDEX, PRIOR, Domain, as_numbers
 from ._graph import DATA, Graph, Y, arrows
 from ._labels import Labels, align, from_series, is_labelled
 from ._layout import Layout
@@ -181,6 +181,8 @@ class Model(eqx.Module):
         if isinstance(value, Mapping) and self.spec(name).by_name and "." not in name:
             return {key: self.convert(f"{name}.{key}", entry) for key, entry in value.items()}
         optional = value is None and type(self).__dataclass_fields__[name.partition(".")[0]].default is None
+        if _priors.is_distribution(value) and self.spec(name).domain is not PRIOR:
+            raise ValueError(f"`{name}` must be a number, not a prior. To give it one, write the model in NumPyro.")
         return value if optional or _priors.is_distribution(value) else as_numbers(name, value)
 
     def nodes(self) -> Iterator[tuple[str, Any, Any, bool]]:

@@ -8,6 +8,8 @@ Names = str | Iterable[str]
 
 def as_names(names: Names) -> tuple[str, ...]:
     """One bare name, or several, as a tuple."""
+    if not isinstance(names, Iterable):
+        raise ValueError(f"Expected a name or a list of names; got {names!r:.80}.")
     return (names,) if isinstance(names, str) else tuple(names)
 
 

@@ -50,6 +50,17 @@ def _of_function(
     return valid.all(), Sensitivities({name: slopes[name] for name in wrt}, value, elasticities, errors)
 
 
+def _require_smooth(model: Model, key: Array | None, dtype: np.dtype, slopes: dict[str, Any]) -> None:
+    lost = [name for name, x in slopes.items() if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(x))]
+    with computing_in(dtype):
+        sampled = lost and example(model, key, dtype).deviations is not None
+    if sampled:
+        raise ValueError(
+            f"The draws give no derivative in {' or '.join(f'`{name}`' for name in lost)}. An input that is a "
+            "threshold or a bound makes the result jump between draws: sweep it, and leave it out of `wrt`."
+        )
+
+
 def sensitivity(
     model: Model,
     wrt: Names | None = None,
@@ -94,6 +105,8 @@ def sensitivity(
         found = jax.tree.map(lambda x: np.asarray(x)[()], found) if eager else nan_unless(valid, found)
         if eager and not np.asarray(valid).all():
             decompose(model, key=key)  # raises the error that names the cause
+    if eager:
+        _require_smooth(ready, key, dtype, dict(found) if of else {name: x.total for name, x in found[1].items()})
     if of is not None:
         return found  # type: ignore[return-value]
     d, slopes = found

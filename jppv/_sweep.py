@@ -141,7 +141,7 @@ def annotated_sweep(
 def _read_reduce(reduce: Any) -> tuple[str, ...]:
     try:
         names = as_names(() if reduce is None else reduce)
-    except TypeError:
+    except ValueError:
         raise ValueError(f"`reduce` must name one or more of the grid's axes; got {reduce!r}.") from None
     if len(set(names)) < len(names):
         raise ValueError(f"`reduce` names {max(names, key=names.count)!r} twice. Name each axis once.")

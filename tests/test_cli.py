@@ -128,6 +128,7 @@ def test_columns_of_labels(run):
 def test_a_table_from_rows_keeps_its_labels_as_text(run):
     Path("y.csv").write_text("place,a,v\n=1+1,p,0\n=1+1,q,2\nthere,p,0\nthere,q,6\n")
     text = 'model = "Table"\n[data]\nfile = "y.csv"\nvariables = "a"\nmean = "v"\nbatch = "place"'
+    assert json.loads(run("decompose", text, "--format", "json"))["coords"] == {"place": ["=1+1", "there"]}
     assert {"'=1+1,a|,1.0", "there,a|,9.0"} < set(run("decompose", text, "--format", "csv").splitlines())
 
 
@@ -179,6 +180,10 @@ def test_a_sweep_replaces_only_its_own_result(run):
         (NORMAL.replace('"score"', '"scores"'), "Did you mean 'score'"),
         (NORMAL.replace("y.csv", "z.csv"), "z.csv: No such file"),
         (NORMAL, "has no [grid]"),
+        (NORMAL + '[grid]\nn = [1, 2]\n[products]\ntotal = ["n"]', "would replace the result"),
+        (NORMAL + "[grid]\nn = [1, 2]\n[sweep]\nwrt = true", "Expected a name"),
+        (NORMAL.replace("noise_sd = 1", 'noise_sd = { family = "HalfNormal" }'), "not a prior"),
+        (POOLING + '{ familly = "HalfCauchy" }', "Did you mean 'family'"),
         (NORMAL + "[grid]\nm = [1]", "Unknown input 'm'"),
         (NORMAL + "[grid]\nn = { start = 1, stop = 2, point = 3 }", "Did you mean 'points'"),
         (NORMAL + '[grid]\nn = { start = 0, stop = 2, points = 3, spacing = "log" }', "must be positive"),

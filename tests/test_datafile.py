@@ -3,7 +3,7 @@ import io
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from jppv._cli.datafile import read_columns
@@ -54,10 +54,19 @@ def test_files_as_people_save_them(tmp_path, form):
         ("x;y\n0;1.200,5\n1;1.300\n", [1200.5, 1300]),
         ("x,y\n0,1.234\n", [1.234]),
         ("Y,y\n1,2\n", [2]),
+        ("Y, 2020\nplot,y\n1,70\n", [70]),
+        ("y,quality\n1,average\n2,good\n3,average\n", [1, 2, 3]),
+        ('y,note\n1\n2,"rain, wind\nredo"\n', [1, 2]),
+        ("x,y\n1,2,\n3,4\n", [2, 4]),
     ],
 )
 def test_what_the_rest_of_a_file_settles(tmp_path, content, expected):
     assert list(read(tmp_path, content, ["y"]).numbers["y"]) == expected
+
+
+def test_a_lone_missing_value_is_no_empty_row(tmp_path):
+    with pytest.raises(ValueError, match="line 3, column 'y': the cell is empty"):
+        read(tmp_path, 'y\n1\n""\n3\n', ["y"])
 
 
 def test_other_code_pages(tmp_path):
@@ -72,7 +81,7 @@ def test_other_code_pages(tmp_path):
     ("content", "message"),
     [
         ("g,y,se\na,1,\n", "line 2, column 'se': the cell is empty"),
-        ("g,y,se\na,1,2\nb\n", "line 3, column 'y': the cell is empty"),
+        ("g,y,se,w\na,1,2,5\nb,2,3\n", "line 3: 3 cells stand under 4"),
         ("g,y,se\n,1,2\n", "line 2, column 'g': the cell is empty"),
         ("title\n\ng,y,se\na,1,2\n\nb,NaN,2\n", "line 6, column 'y': 'NaN' is not a number"),
         ("g,y,se\na,12%,2\n", "'12%' is not a number"),
@@ -86,6 +95,12 @@ def test_other_code_pages(tmp_path):
         ("g,y,se\nEast,1,2\neast,1,2\n", "line 3, column 'g': 'east' differs from 'East' only in case"),
         ("g,y,se,y\na,1,2,3\n", "more than one column 'y'"),
         ("g,y,se\nA,1,2\nTotal,1,2\n", "line 3: the row 'Total' looks like a summary"),
+        ("g,y,se,note\na,1,5,2,\nb,2,3,\n", "line 2: 5 cells stand under 4"),
+        ("g\ty\tse\tw\na\t1.234\t12\t0,5\n", "decimal mark or a thousands mark"),
+        ("g,y,se\na,1,2\nTotal (95% CI),1,2\n", "looks like a summary"),
+        ("g,y,se\na,1,2\na Total,1,2\nb,1,2\n", "looks like a summary"),
+        ("g,y,se\na,1,2\nOverall,1,2\n", "looks like a summary"),
+        ("Trials of drug X, 2026;;\n;;\nStudy;Log OR;Std error\na;1;2\n", "choices are: Study, Log OR, Std error"),
         ("g,y,sd\nA,1,2\n", "Unknown column of .* 'se'.* g, y, sd"),
         ("g,y,se\n", "no rows"),
         ("", "empty"),
@@ -109,8 +124,11 @@ def test_files_that_cannot_be_read_safely(tmp_path, content, message):
 def test_no_file_is_misread(tmp_path, rows, delimiter, mark, encoding):
     writer = csv.writer(text := io.StringIO(), delimiter=delimiter)
     writer.writerows([("g", "y"), *((label, repr(value).replace(".", mark)) for label, value in rows)])
+    content = text.getvalue().encode(encoding)
+    # A few rare pairs of Windows-1252 are also UTF-8, and no reader can tell which was meant.
+    assume(encoding != "cp1252" or content.isascii() or "\ufffd" in content.decode(errors="replace"))
     try:
-        numbers, labels = read(tmp_path, text.getvalue().encode(encoding), ["y"], ["g"])
+        numbers, labels = read(tmp_path, content, ["y"], ["g"])
     except ValueError as error:
         assert "thousands mark" in str(error)
     else:

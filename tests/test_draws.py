@@ -182,3 +182,47 @@ def test_any_estimates_become_a_decomposition(values):
         d = jax.tree.map(np.asarray, _projected(np.array([0, 2, 1, *values])[:, None]))
     assert_conserved(d)
     assert d.term("c") == d.term("a", ("b", "c")) == 0 and d.total == 3
+
+
+def test_an_element_that_another_variable_picks_and_an_inner_product():
+    random = np.random.default_rng(0)
+    (a, b), z = random.normal(size=(2, 4, 1000, 12)), random.integers(1, 13, (4, 1000))
+    m = np.take_along_axis(a, z[..., None] - 1, -1)[..., 0] + (a * b).sum(-1) / 12**0.5
+    d = jppv.decompose(jppv.from_draws({"a": a, "b": b, "z": z * 1.0}, variables=("a", "z", "b"), mean=m, sd=0))
+    terms = lambda d: d.expansion().terms  # noqa: E731
+    assert_within_errors(terms(d), d.stderr(terms), [1 / 12, 11 / 12, 1])
+    assert d.stderr(terms).max() < 0.06
+
+
+def test_a_function_sees_text_and_may_be_random():
+    random, draws = np.random.default_rng(0), linear()
+    draws["link"] = np.where(draws["a"] > 0, "logit", "probit").astype(object)
+    model = jppv.from_draws(draws, variables="link", mean=lambda x: 3.0 * (x["link"] == "logit"), sd=0)
+    np.testing.assert_array_equal(model.mean[0], 3 * (draws["a"] > 0))
+    model = jppv.from_draws(draws, variables="a", mean=lambda x: x["a"] + 2 * random.normal(), sd=0)
+    assert np.var(model.mean[0] - draws["a"]) == pytest.approx(4, 0.1) and model.needs is None
+
+
+def test_labels_are_never_guessed():
+    def model(draws, **options):
+        return jppv.from_draws(draws, variables=("mu", "effect"), sd=1, **options)
+
+    assert model(counties(), mean=lambda x: x["effect"] * np.arange(3) + x["mu"]).labels.dims == ("county",)
+    assert model(counties(), mean=lambda x: x["effect"][np.array([2, 0, 1])]).labels.dims == ()
+    with pytest.raises(IndexError):
+        model(counties(), mean=lambda x: x["effect"][3])
+    numbered = counties().assign_coords(county=[1, 2, 3])
+    assert model(numbered, mean="effect", own={"effect": numbered.county}).own[1].tolist() == [0, 1, 2]
+    assert model(numbered, mean="mu", own={"effect": "2"}).own[1].tolist() == [1]
+    with pytest.raises(ValueError, match="positions or labels"):
+        model(numbered, mean="mu", own={"effect": 2})
+
+
+def test_a_bound_that_cuts_the_draws_has_no_derivative():
+    def log_prior(draw, high):
+        return jnp.where(draw["a"] < high, -jnp.log(high), -jnp.inf)
+
+    draws = {"a": np.random.default_rng(0).uniform(0, 2, (4, 500))}
+    model = jppv.from_draws(draws, variables="a", mean="a", sd=0, log_prior=log_prior, inputs={"high": 2.0})
+    with pytest.raises(ValueError, match="no derivative in `high`"):
+        jppv.sensitivity(model)

@@ -305,3 +305,17 @@ def test_bad_input(changes, message):
     arguments = dict(predict="y_new", variables=("mu", "precision"), inputs={"y": Y}) | changes
     with pytest.raises(ValueError, match=message):
         jppv.decompose(jppv.from_numpyro(semi_conjugate, **arguments))
+
+
+def counted(y, prior_rate, trials):
+    rate = sample("rate", dist.Gamma(2, prior_rate))
+    sample("Y", dist.Poisson(rate), obs=y[:3])
+    numpyro.factor("more", dist.Poisson(rate).log_prob(y[3:]))
+    sample("tails", dist.Binomial(trials, 0.5), obs=0)
+    sample("y_new", dist.Poisson(rate))
+
+
+def test_integer_data_a_vector_factor_and_a_site_called_y():
+    y = np.array([3, 0, 4, 1, 0, 2])
+    found = jppv.sensitivity(model_of(counted, "rate", y=y, prior_rate=1.0, trials=np.int32(3)), "prior_rate")
+    assert (found.value.term("rate"), found["prior_rate"].term("rate")) == pytest.approx((12 / 7**2, -24 / 7**3))

@@ -154,6 +154,14 @@ def test_a_long_axis_is_thinned_and_keeps_its_ends():
     assert len(x) < 6000 and list(x[[0, 1, 2, -1]]) == [0, 1, 2, 99_999]
 
 
+def test_dates_lie_on_a_line_and_zeros_are_named():
+    days = np.array(["2020-03-01", "2020-01-01", "2020-02-01"], "datetime64[s]")
+    d = jppv.decompose(hierarchy(level_sd={"mu": xr.DataArray([1, 0, 2], {"time": days}), "nu": 1}))
+    ax = plot.curves(d, log=True)
+    assert list(np.diff(ax.lines[0].get_xdata())) == [31, 29] and "mu (0 in places)" in texts(ax)
+    assert plot.shapley(d, at={"time": "2020-02-02"}).get_title("left").endswith("at time = 2020-02-01")
+
+
 def test_infinite_variances():
     model = jppv.models.NormalGamma(prior_mean=0, prior_count=1, prior_shape=0.5, prior_rate=1, n=0, ybar=0, yvar=1)
     with pytest.raises(ValueError, match="infinite"):

@@ -116,7 +116,7 @@ def _root(
       jppv decompose PartialPooling.toml --data mine.csv --plot figure.png
 
     \b
-    Exit status: 0 done; 1 a fault in a config, data file or model; 2 a fault in the options.
+    Exit status: 0 done; 1 a request that cannot be carried out; 2 a malformed command.
     """
 
 
@@ -166,6 +166,8 @@ def decompose(
       jppv decompose configs/eight_schools.toml --format json
       jppv decompose configs/eight_schools.toml --data mine.csv --plot lattice.pdf --kind lattice
     """
+    if kind != Single.overview and not plot:
+        raise typer.BadParameter("it needs --plot FILE.", param_hint="--kind")
     with figure_file(plot, overwrite=overwrite) as save:
         from .config import load
         from .export import as_csv, as_json

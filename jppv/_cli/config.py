@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import inspect
 import runpy
+import sys
 import tomllib
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -82,7 +83,7 @@ def _from_rows(path: Path, config: dict[str, Any], file: Path | None) -> Built:
     frame = pd.DataFrame(columns.labels | columns.numbers)
     for name in columns.labels.keys() & (as_list(table["batch"], "[data] batch") if "batch" in table else ()):
         # Years, say, are an axis to plot along.
-        if (converted := pd.to_numeric(frame[name], errors="coerce")).notna().all():
+        if (converted := pd.to_numeric(frame[name], errors="coerce")).nunique() == frame[name].nunique():
             frame[name] = converted
     options = {key: x for key, x in table.items() if key not in _FILE}
     return jppv.Table.from_dataframe(frame, **options, **config["inputs"]), _bytes(columns)
@@ -92,6 +93,7 @@ def _from_python(path: Path, config: dict[str, Any], file: Path | None) -> Built
     """A function in the user's file: a NumPyro model, or one that returns a jppv model."""
     source, _, name = config["model"].rpartition(":")
     code = (path.parent / source).read_bytes()
+    sys.path.append(str((path.parent / source).parent.resolve()))  # for modules beside it
     defined = {key: value for key, value in runpy.run_path(str(path.parent / source)).items() if callable(value)}
     if name not in defined:
         raise unknown(f"function in {source}:", name, defined)

@@ -35,16 +35,16 @@ def _nested(quantities: dict[str, np.ndarray]) -> dict[str, Any]:
     return {name: found.pop(name) for name in _WHOLE} | {"terms": found}
 
 
-def _diagnostics(d: Decomposition) -> dict[str, Any]:
-    return {"method": d.method, **{name: _jsonable(np.asarray(values)) for name, values in d.measures.items()}}
+def _json(content: dict[str, Any], d: Decomposition) -> str:
+    measures = {name: _jsonable(np.asarray(values)) for name, values in d.measures.items()}
+    batch = {"dims": d.dims, "coords": {name: x.tolist() for name, x in d.coords.items()}} if d.dims else {}
+    return json.dumps({**content, **batch, "diagnostics": {"method": d.method, **measures}}, indent=2, default=str)
 
 
 def as_json(d: Decomposition) -> str:
     """One object with `mean`, `total`, `residual`, and `terms` by label. An estimate has the same under `stderr`."""
     errors = {} if d.deviations is None else {"stderr": _nested(_errors(d, _quantities))}
-    return json.dumps(
-        {"variables": d.variables, **_nested(_quantities(d)), **errors, "diagnostics": _diagnostics(d)}, indent=2
-    )
+    return _json({"variables": d.variables, **_nested(_quantities(d)), **errors}, d)
 
 
 def _errors(result: Any, quantities: Callable[[Any], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
@@ -74,8 +74,13 @@ def as_csv(d: Decomposition) -> str:
 def single_numbers(model: Model) -> list[str]:
     """The inputs that have a derivative and no axes of their own."""
     arrays = model.arrays()
-    names = (name for name in model.inputs() if name in arrays and is_float(arrays[name]) and not model.is_index(name))
-    return [name for name in names if not any(model.sources(name).values())]
+
+    def is_number(name: str, value: Any) -> bool:
+        if name in arrays:
+            return is_float(arrays[name]) and not model.is_index(name) and not any(model.sources(name).values())
+        return type(whole := getattr(value, "value", None)) is int and model.takes(name, np.array(float(whole)))
+
+    return [name for name, value in model.inputs().items() if is_number(name, value)]
 
 
 def _slopes(derivative: Derivative) -> dict[str, dict[str, np.ndarray]]:
@@ -90,7 +95,7 @@ def _slopes(derivative: Derivative) -> dict[str, dict[str, np.ndarray]]:
 def derivatives_as_json(found: Sensitivities) -> str:
     """For each input, `derivative` and `elasticity`, and an estimate's `stderr`, laid out as in `as_json`."""
     inputs = {name: {kind: _nested(x) for kind, x in _slopes(derivative).items()} for name, derivative in found.items()}
-    return json.dumps({"inputs": inputs, "diagnostics": _diagnostics(found.value)}, indent=2)
+    return _json({"inputs": inputs}, found.value)
 
 
 def derivatives_as_csv(found: Sensitivities) -> str:

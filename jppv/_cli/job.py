@@ -17,6 +17,7 @@ from .._sweep import annotated_sweep
 from .config import Config
 from .data import as_list, leaves, read
 
+_OTHER_FORMATS = (".csv", ".tsv", ".txt", ".json", ".xlsx", ".png", ".pdf", ".svg", ".eps")
 _SUMMARISED_BYTES = 2**27  # of a store, beyond which it is not read back for the report
 
 
@@ -53,6 +54,8 @@ class ConfiguredSweep:
     def _annotate(self, ds: xr.Dataset) -> xr.Dataset:
         model, grid = self.config.model, self.config.grid
         for name, factors in self.config.products.items():
+            if name in ds.variables:
+                raise ValueError(f"[products] {name} would replace the result or axis of that name. Rename it.")
             if all(factor in ds.coords for factor in factors if factor in grid):  # none is reduced
                 ds.coords[name] = prod(ds[factor] if factor in grid else model.input(factor) for factor in factors)
         return ds.assign_attrs(jppv_version=jppv.__version__, jppv_config=self.config.text)
@@ -71,6 +74,8 @@ class ConfiguredSweep:
             raise ValueError(f"{out} is a folder. Give --out the name of a file, or one that ends in .zarr.")
         if out.exists() and not overwrite and not _holds_same_sweep(out, fingerprint):
             raise ValueError(f"{out} exists and is not this sweep's result. Choose another --out, or pass --overwrite.")
+        if out.suffix.lower() in _OTHER_FORMATS:
+            raise ValueError(f"--out writes NetCDF or Zarr, not {out.suffix}. End it in .nc or .zarr.")
         with replacing(out) as draft:
             ds = self._sweep(None, overwrite).assign_attrs(jppv_fingerprint=fingerprint)
             ds.to_netcdf(draft, engine="h5netcdf")

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Iterator
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ def read_value(name: str, value: Any) -> Any:
         return value
     entries = {key: read_value(f"{name}.{key}", entry) for key, entry in value.items()}
     if (family := entries.pop("family", None)) is None:
+        for key in get_close_matches("family", entries, cutoff=0.8):
+            raise unknown(f"key in {name}:", key, ["family"])
         return entries
     from numpyro import distributions
 

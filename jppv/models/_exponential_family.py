@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jppv_kernels.closures import hoisted
 from jppv_kernels.exponential_family import exponential_family
 
 from .._decomposition import Decomposition
@@ -71,10 +72,9 @@ class ExponentialFamily(Summarised):
     def point(self, context: Context) -> tuple[Decomposition, Any]:
         # The function may close over traced values, which the kernel must see in order to differentiate.
         try:
-            function, closed = jax.closure_convert(lambda theta: self.log_partition(theta), jnp.zeros_like(self.n))
+            phi = hoisted(lambda theta: self.log_partition(theta), jnp.zeros_like(self.n))
         except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
             raise ValueError("`log_partition` must be written with jax.numpy, not with numpy, math or `if`.") from error
-        phi = jax.tree_util.Partial(lambda closed, theta: function(theta, *closed), closed)
         found = exponential_family(phi, self.prior_sum + self.n * self.ybar, self.prior_count + self.n, self.support)
         values = (found.mean, found.extras[0] + found.variance, found.extras[0], found.variance)
         d = self.result(Dense(1), _STORY, *values, method="adaptive quadrature", error=found.error)

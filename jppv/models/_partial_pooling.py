@@ -15,7 +15,7 @@ from jppv_kernels.ratios import posterior_mean, posterior_variance
 
 from .. import _priors
 from .._decomposition import Decomposition
-from .._domains import INDEX, NON_NEGATIVE, POSITIVE, POSITIVE_SPREAD, REAL
+from .._domains import INDEX, NON_NEGATIVE, POSITIVE, POSITIVE_SPREAD, PRIOR, REAL
 from .._graph import DATA, Graph, Y, arrows
 from .._layout import ZERO, Listed
 from .._model import Condition, Context, Input, Model, given
@@ -60,7 +60,7 @@ class PartialPooling(Model):
     se: Input = given(POSITIVE, 1)
     prior_mean: Input = given(REAL)
     prior_sd: Input = given(POSITIVE_SPREAD)
-    tau_prior: Any = given(POSITIVE)
+    tau_prior: Any = given(PRIOR)
     group: Input | None = given(INDEX, default=None)
     se_new: Input = given(NON_NEGATIVE, default=0)
     n: Input = given(NON_NEGATIVE, default=1)
@@ -70,7 +70,8 @@ class PartialPooling(Model):
         if not _priors.is_distribution(prior) or prior.event_shape or prior.support.is_discrete:
             raise ValueError(
                 "`tau_prior` must be a continuous NumPyro distribution for one number, such as "
-                f"numpyro.distributions.HalfCauchy(5.0); got {prior!r:.80}."
+                f'numpyro.distributions.HalfCauchy(5.0), or in a config {{ family = "HalfCauchy", scale = 5 }}; '
+                f"got {prior!r:.80}."
             )
         if prior.batch_shape and not _priors.parameters(prior):
             raise ValueError(f"`tau_prior` cannot be a batch of {type(prior).__name__}. Use a labelled axis of a grid.")

@@ -32,7 +32,9 @@ def curves(
     names, shades, values, errors = path(d, order, share=share)
     finite = np.where(np.isfinite(values), values, np.nan)
     # What cannot be told from zero should not stretch the scale.
-    sure = finite > np.maximum(errors, 1e-14 * np.fmax.reduce(finite, axis=-1, keepdims=True))
+    with np.errstate(invalid="ignore", divide="ignore"):
+        doubt = 1e-14 * d.total + d.measures.get("error", 0) * d.explained()
+        sure = finite > np.fmax(errors, np.where(np.isfinite(doubt), doubt / d.total if share else doubt, 0)[:, None])
     typical = [np.median(column[kept]) for column, kept in zip(finite.T, sure.T) if kept.any()]
     log = bool(typical) and (finite[sure].max() > 15 * min(typical) if log is None else log)
 
@@ -49,10 +51,11 @@ def curves(
             ax.fill_between(places, y - error, y + error, color=shade, alpha=0.25, linewidth=0)
         elif error.any():
             ax.errorbar(places, y, error, fmt="none", ecolor=shade, capsize=2)
-        if (values[:, i] <= error).all():
-            names[i] += " (within its error of 0)" if error.any() else " (0 throughout)"
-        elif np.isinf(values[:, i]).any():
-            names[i] += " (infinite where missing)"
+        if not np.isfinite(values[:, i]).all():
+            names[i] += " (infinite or undefined where missing)"
+        elif not sure[:, i].any() or (log and not sure[:, i].all()):
+            names[i] += f" ({'near 0' if values[~sure[:, i], i].any() or error.any() else '0'} "
+            names[i] += "in places)" if sure[:, i].any() else "throughout)"
     if log:
         ax.set(yscale="log", ylim=(finite[sure].min() / 1.6, finite[sure].max() * 1.6))
         _style.logarithmic(ax.yaxis, *ax.get_ylim(), share=share)

@@ -51,7 +51,10 @@ def _mark(ax: Axes, axes: list[Axis], margin: np.ndarray) -> bool:
     if len(axes) == 2 and axes[0].scattered:
         ax.scatter(axes[0].places[below], axes[1].places[below], 8, INK, marker="x", linewidths=0.4, rasterized=True)
         return True
-    if not all(axis.numeric for axis in axes):  # nothing lies between two labels, so whole cells are hatched
+    # Between labels, or a few values, or beside a gap, there is nothing to interpolate. Whole cells are hatched.
+    if not all(axis.numeric and len(axis.values) > 3 for axis in axes) or (
+        np.isnan(margin).any() and margin.size < 10**4
+    ):
         edges = [_edges(axis.places, side) for axis, side in zip(axes, (ax.xaxis, ax.yaxis))] + [np.array([0, 1])]
         x, y, *_ = edges
         cells = [
@@ -143,6 +146,8 @@ def dominant(
     ax = _style.new_axes(ax, 4 if len(axes) == 2 else 1.4 + 0.3 * count)
     _paint(ax, axes, winner, cmap=ListedColormap(shades[:count]), vmin=-0.5, vmax=count - 0.5)
     handles, labels = [Patch(color=shade) for shade in shades[:count]], names[:count]
+    if np.isnan(winner).any():
+        handles, labels = [*handles, Patch(fill=False)], [*labels, "all 0, or undefined"]
     # The sum of the two errors bounds that of their difference, however they are correlated.
     if count > 1 and errors.any() and _mark(ax, axes, leading[..., 0] - leading[..., 1] - leading_errors.sum(axis=-1)):
         handles, labels = [*handles, Patch(fill=False, hatch=_HATCH)], [*labels, "too close to call"]

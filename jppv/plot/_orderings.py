@@ -41,7 +41,7 @@ def orderings(
     """
     d, _, caption, _ = select(result, (), at)
     listed = [d.expansion(order).order for order in (_chosen(d) if orders is None else orders)]
-    if not listed or isinstance(orders, str):
+    if not listed or not all(listed) or isinstance(orders, str):
         raise ValueError("`orders` must list one or more orders, such as [('a', 'b'), ('b', 'a')].")
     paths = [path(d, order, share=share) for order in listed]
     _style.require_finite(np.concatenate([p.values[:-1] for p in paths]))
@@ -83,8 +83,8 @@ def orderings(
     ax.set_xlabel(_style.quantity(share=share, errors=d.deviations is not None))
     shades = [*map(_style.colours(d).get, short), GREY]
     _style.legend(ax, [Patch(color=c) for c in shades], [*_style.keyed(short), "residual" + ", cut short" * bool(cut)])
-    with np.errstate(invalid="ignore"):
-        summary = f"Predictive variance {number(d.total)}, of which {percent(d.residual / d.total)} is residual"
+    summary = f"Predictive variance {number(d.total)}"
+    summary += f", of which {percent(d.residual / d.total)} is residual" if 0 < d.total < np.inf else ""
     some = f"{len(listed)} of {factorial(k):,} orders" if orders is None and k > EVERY_ORDER else ""
     _style.entitle(ax, summary, ", ".join(filter(None, [some, caption])))
     return ax

@@ -6,7 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
+from matplotlib import dates
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
 from .._decomposition import Decomposition
 from .._labels import Labels, is_labelled, labels_of
@@ -18,10 +20,13 @@ At = Mapping[str, Any] | None
 _POINTS = "point"  # the dimension of a design, whose coordinates are the inputs
 _MOST = {1: 4000, 2: 500}  # values along each axis, by the number of axes: more than a figure can show
 _MOST_POINTS = 20_000
+_ORDERED = "fiuM"  # the kinds of coordinate that lie on a line: numbers and dates
 
 
 def _text(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, float | np.floating) else str(value).removesuffix("T00:00:00.000000000")
+    if isinstance(value, np.datetime64):
+        return str(np.datetime_as_string(value, unit="auto"))
+    return f"{value:.{4 if abs(value) < 1e3 else 7}g}" if isinstance(value, float | np.floating) else str(value)
 
 
 class Axis(NamedTuple):
@@ -35,11 +40,13 @@ class Axis(NamedTuple):
     @property
     def numeric(self) -> bool:
         """Whether its values are places on a line, and not mere labels."""
-        return self.values.dtype.kind in "fiu" and bool(np.isfinite(self.values).all())
+        return self.values.dtype.kind in _ORDERED and bool(np.isfinite(self.values).all())
 
     @property
     def places(self) -> np.ndarray:
         """Where each value is drawn."""
+        if self.numeric and self.values.dtype.kind == "M":
+            return dates.date2num(self.values)
         return self.values.astype(float) if self.numeric else np.arange(float(len(self.values)))
 
     def label(self, ax: Axes, side: Literal["x", "y"]) -> None:
@@ -51,15 +58,23 @@ class Axis(NamedTuple):
             labels = [wrapped(_text(value), 16) for value in self.values[kept]]
             tilt: dict[str, Any] = {"rotation": 40, "ha": "right"} if side == "x" and len("".join(labels)) > 36 else {}
             axis.set_ticks(kept, labels, **tilt, **PLAIN)
-        elif self.values.min() >= 0 and len(positive := self.values[self.values > 0]) > 1:
-            span, skewed = positive.max() / positive.min(), np.median(positive) < 0.3 * positive.max()
-            if span >= 20 and (skewed or (span >= 100)):
-                if len(positive) == len(self.values):
-                    scale("log")
-                    logarithmic(axis, positive.min(), positive.max())
-                else:
-                    scale("symlog", linthresh=positive.min(), linscale=0.5)
-                    axis.set_major_formatter(ticks(share=False))
+        elif self.values.dtype.kind == "M":
+            axis.set_major_locator(locator := dates.AutoDateLocator())
+            axis.set_major_formatter(dates.ConciseDateFormatter(locator))
+        elif not self._spans_decades():
+            axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=not (self.values % 1).any()))
+        elif (least := self.values.min()) > 0:
+            scale("log")
+            logarithmic(axis, least, self.values.max())
+        else:
+            scale("symlog", linthresh=self.values[self.values > 0].min(), linscale=0.5)
+            axis.set_major_formatter(ticks(share=False))
+
+    def _spans_decades(self) -> bool:
+        if self.values.min() < 0 or len(positive := self.values[self.values > 0]) < 3:
+            return False
+        span = positive.max() / positive.min()
+        return bool(span >= 100 or (span >= 8 and np.median(positive) < 0.4 * positive.max()))
 
 
 class Selection(NamedTuple):
@@ -102,6 +117,13 @@ def free_axes(result: Result, at: At) -> list[Axis]:
 
 def _position(axis: Axis, value: Any) -> int:
     """Of a label, or of the number nearest to a value within the axis."""
+    if axis.values.dtype.kind == "M":
+        date = np.datetime64(value)
+        if not axis.values.min() <= date <= axis.values.max():
+            raise ValueError(
+                f"{axis.name} runs from {_text(axis.values.min())} to {_text(axis.values.max())}; got {value}."
+            )
+        return int(np.argmin(abs(axis.values - date)))
     labels = list(map(_text, axis.values[:_MOST_POINTS]))
     if axis.values.dtype.kind not in "fiu":
         if _text(value) not in labels:
@@ -119,7 +141,7 @@ def _position(axis: Axis, value: Any) -> int:
 
 def _rising(axis: Axis) -> np.ndarray:
     """Positions in order of value. Labels keep their own order."""
-    return np.argsort(axis.values, kind="stable") if axis.values.dtype.kind in "fiu" else np.arange(len(axis.values))
+    return np.argsort(axis.values, kind="stable") if axis.values.dtype.kind in _ORDERED else np.arange(len(axis.values))
 
 
 def _thinned(axis: Axis, most: int) -> np.ndarray:

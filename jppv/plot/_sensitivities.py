@@ -37,6 +37,7 @@ def sensitivities(
         raise TypeError(f"Expected what jppv.sensitivity returns; got {found!r:.80}.")
     if isinstance(found.value, Decomposition):
         d, _, caption, index = select(found.value, (), at)
+        _style.require_finite(d.total)
         order, names, shades = steps(d, order)
 
         def members(derivative: Derivative) -> np.ndarray:

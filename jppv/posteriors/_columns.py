@@ -1,7 +1,7 @@
 """The arguments of `from_draws`, as arrays that end in the axes (chain, draw)."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cache
 from math import prod
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from ._sources import Source
 from ._variables import Groups
 
 _CATEGORIES = range(7, 257)  # whole numbers with this many values may be labels, in no order that a curve could follow
+_TRIES = 32  # calls at one draw, to see whether a function is random
 _DISTINCT = 100  # with more values than this, a repeated draw is a copy and no coincidence
 
 
@@ -41,6 +42,9 @@ class _Draw(Mapping[str, Any]):
         self.reads[name] = None
         return self.pick(name)
 
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
     def __contains__(self, name: object) -> bool:
         return name in self.source
 
@@ -53,6 +57,7 @@ class _Draw(Mapping[str, Any]):
 
 def _flat(source: Source, name: str) -> Any:
     x = source[name]
+    x = source.text.get(name, x)
     x = x.astype(np.float64) if x.dtype == np.float32 and not in_transform() else x
     return x.reshape(-1, *x.shape[2:])
 
@@ -69,8 +74,23 @@ def read_by(source: Source, fn: Callable[..., Any]) -> dict[str, Any]:
     return {name: _flat(source, name) for name in draw.reads}
 
 
-def _applied(source: Source, fn: Callable[..., Any]) -> tuple[Any, frozenset[str]]:
-    """A function at every draw. One that JAX cannot trace, as with NumPy's functions, is called draw by draw."""
+def _tried(source: Source, fn: Callable[..., Any], factor: Any = 1) -> np.ndarray | None:
+    """A function at the first draw, in NumPy, which unlike JAX refuses an index out of range. None if it needs JAX.
+
+    `factor` scales the labelled arrays that have its shape.
+    """
+
+    def pick(name: str) -> Any:
+        x = _flat(source, name)[0]
+        return x * factor if np.ndim(factor) and name in source.labels and x.shape == factor.shape else x
+
+    with _mode(), _priors.lenient(), np.errstate(all="ignore"), suppress(TypeError, AttributeError):
+        return None if in_transform() else np.asarray(fn(_Draw(source, pick)), float)
+    return None
+
+
+def _applied(source: Source, fn: Callable[..., Any]) -> tuple[Any, frozenset[str] | None]:
+    """A function at every draw, and the names that fix it. One that is random or not JAX's is called draw by draw."""
     flat = cache(lambda name: _flat(source, name))
     reads = set[str]()
 
@@ -82,13 +102,26 @@ def _applied(source: Source, fn: Callable[..., Any]) -> tuple[Any, frozenset[str
         reads.update(draw.reads)
         return jnp.asarray(value) if is_traced(index) else np.asarray(value)
 
+    tries = [_tried(source, fn) for _ in range(_TRIES)]
+    random, values = tries[0] is not None and len({x.tobytes() for x in tries if x is not None}) > 1, None
     with _mode(), _priors.lenient():
-        try:
-            values = jax.vmap(at)(jnp.arange(prod(source.shape)))
-        except (TypeError, IndexError):
+        with suppress(TypeError, IndexError):
+            values = None if random else jax.vmap(at)(jnp.arange(prod(source.shape)))
+        if values is None:
             values = np.stack([at(index) for index in range(prod(source.shape))])
         values = values if is_traced(values) else np.asarray(values)
-    return values.reshape(*source.shape, *values.shape[1:]), frozenset(reads)
+    return values.reshape(*source.shape, *values.shape[1:]), None if random else frozenset(reads)
+
+
+def _keeps_order(source: Source, fn: Callable[..., Any], shape: tuple[int, ...]) -> bool:
+    """Whether each element of a function's result follows the same element of what it reads, and so has its label."""
+    before, places = _tried(source, fn), np.arange(prod(shape)).reshape(shape)
+    for bit in range(0 if before is None else int(places.max(initial=0)).bit_length()):
+        scaled = places >> bit & 1
+        moved = _tried(source, fn, 1 + scaled / 64) != before
+        if (moved & (scaled == 0)).any() and not moved.all():
+            return False
+    return True
 
 
 def per_draw(source: Source, argument: str, given: Any) -> Column:
@@ -96,11 +129,13 @@ def per_draw(source: Source, argument: str, given: Any) -> Column:
     name, reads = None, None
     if isinstance(given, str):
         values, labels, reads, name = source[given], source.labels.get(given), frozenset([given]), given
+        if given in source.text:
+            raise ValueError(f"`{argument}` names {given!r}, which is text. Pass a function that makes it a number.")
     elif callable(given):
         values, reads = _applied(source, given)
         values = source.adopt(argument, values)
-        alike = {source.labels[n] for n in reads if n in source.labels and source[n].shape == values.shape}
-        labels = alike.pop() if len(alike) == 1 else None
+        alike = {source.labels[n] for n in reads or () if n in source.labels and source[n].shape == values.shape}
+        labels = alike.pop() if len(alike) == 1 and _keeps_order(source, given, values.shape[2:]) else None
     elif "draw" in getattr(given, "dims", ()) or np.shape(given)[:2] == source.shape:
         values = source.adopt(argument, given)
         labels = source.labels.get(argument) if is_labelled(given) else None
@@ -136,13 +171,17 @@ def own_elements(source: Source, groups: Groups, own: Mapping[str, Any]) -> dict
             raise ValueError(f"`own` picks an element of a vector, which {name!r} is not.")
         given, size = from_series(given, 0), source[site].shape[2]
         index = np.asarray(given)
-        if index.dtype.kind not in "iu":
-            labels = source.labels.get(site, Labels())
-            names = [values.tolist() for dim, (_, values) in labels.coords.items() if dim in labels.dims]
-            places = {label: at for at, label in enumerate(names[0] if names else range(size))}
-            for label in set(index.ravel().tolist()) - places.keys():
-                raise unknown(f"element of {name!r} in `own`:", label, map(str, places))
-            index = np.vectorize(places.get)(index)
+        labels = source.labels.get(site, Labels())
+        names = [values.tolist() for dim, (_, values) in labels.coords.items() if dim in labels.dims]
+        places = {str(label): at for at, label in enumerate(names[0] if names else range(size))}
+        asked = list(map(str, index.ravel().tolist()))
+        if index.dtype.kind not in "iu" or places.keys() >= set(asked):
+            for label in set(asked) - places.keys():
+                raise unknown(f"element of {name!r} in `own`:", label, places)
+            by_label = np.array([places[label] for label in asked], int).reshape(index.shape)
+            if index.dtype.kind in "iu" and (by_label != index).any() and index.max() < size and not is_labelled(given):
+                raise ValueError(f"`own` for {name!r} could hold positions or labels. Give the labels, as text.")
+            index = by_label
         if index.size and not 0 <= index.min() <= index.max() < size:
             raise ValueError(
                 f"`own` must hold indices of {name!r} from 0 to {size - 1}; got {index.min()} to {index.max()}."
@@ -181,7 +220,7 @@ def elements(source: Source, sites: Sequence[str], whole: bool) -> Any:
     for site in sites:
         x = source[site].reshape(*source.shape, -1).transpose(2, 0, 1)
         found.append(as_numbers(site, x))
-        if whole and len(x) == 1 and not is_traced(x) and x.dtype.kind in "iu":
+        if whole and len(x) == 1 and not is_traced(x) and not (found[-1] % 1).any():
             values = np.unique(x)
             if len(values) in _CATEGORIES and len(values) <= x.size // 40:
                 found.append(np.equal.outer(values, x[0]).astype(float))
@@ -210,7 +249,7 @@ def draw_weights(source: Source, weights: Any, columns: Sequence[Any], mean: Any
         return values.ravel()
     if not values.any():
         raise ValueError("`weights` must be positive for some draw.")
-    rows = np.concatenate([*columns, mean.reshape(-1, *source.shape)[:8]]).reshape(-1, values.size)
+    rows = np.concatenate([*columns, mean.reshape(-1, *source.shape)[:8]], dtype=float).reshape(-1, values.size)
     # Copies of a draw are equal in a random projection, and nothing else is.
     random = np.random.default_rng(0)
     shuffled, scales = random.permutation(values.size), random.uniform(1, 2, len(rows)) / (rows.std(axis=1) + 1e-300)

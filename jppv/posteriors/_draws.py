@@ -13,6 +13,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jppv_kernels.diagnostics import greatest, pareto_k
+from jppv_kernels.jumps import unless_it_jumps
 from jppv_kernels.pointwise import map_points
 from jppv_kernels.ratios import average
 
@@ -24,7 +25,7 @@ from .._keywords import KeywordModel, as_keywords
 from .._labels import Labels
 from .._limits import TooLargeError
 from .._model import Context, Model
-from .._precision import call_unshared, eager_dtype
+from .._precision import call_unshared, eager_dtype, is_float
 from . import _columns
 from ._lattice import SPREAD, lattice
 from ._sources import Source
@@ -69,15 +70,19 @@ class DrawsModel(KeywordModel):
         log_prior = self.log_prior
         assert log_prior is not None
 
-        def change(draw: Any) -> Array:
-            now, then = (
-                call_unshared(lambda x: jnp.sum(log_prior(x[0], **as_keywords(x[1]))), (draw, arguments))
-                for arguments in (self.arguments, stop_gradient(self.fitted))
-            )
-            return now - then
+        def at(arguments: Any) -> Array:
+            def one(draw: Any) -> Array:
+                return call_unshared(lambda x: jnp.sum(log_prior(x[0], **as_keywords(x[1]))), (draw, arguments))
+
+            return jax.vmap(one)(self.prior_draws)
+
+        def excluded(name: str, value: Array) -> Array:
+            return jnp.isneginf(at(stop_gradient(self).replace({name: value}).arguments))[:, None].astype(value.dtype)
 
         with _priors.lenient():
-            return jax.vmap(change)(self.prior_draws)
+            floats = {name: jnp.asarray(x) for name, x in self.arrays().items() if is_float(x)}
+            guarded = self.replace({name: unless_it_jumps(partial(excluded, name), x) for name, x in floats.items()})
+            return at(guarded.arguments) - at(stop_gradient(self.fitted))
 
     def _assessed(self, dtype: np.dtype) -> tuple[Decomposition, dict[str, Array]]:
         """The result, and for each prediction what could make it invalid."""

@@ -158,13 +158,15 @@ class NumPyroModel(KeywordModel):
         # Four coordinates make a finer grid too costly for digits that nobody asked for.
         cheap = target.outline.dimension() < 4 and jnp.result_type(float) == np.float64
         enough = min(self.tolerance / 10, 1e-5 if cheap else 1)
+        # In two coordinates, only a jump keeps a grid from that, and its derivative would be missed.
+        needed = enough if plan.wrt and target.outline.dimension() <= 2 else self.tolerance / 10
         for start in range(0, points.count, size):
             changes = points.at(np.minimum(np.arange(start, start + size), points.count - 1))
             attempt = partial(_integrated, target, changes if size > 1 else {}, plan)
             found.append(jax.tree.map(np.asarray, attempt(False)))
             if not found[-1].measures["error"].max() <= enough and np.isfinite(found[-1].values.summaries).all():
                 found[-1] = jax.tree.map(np.asarray, attempt(True))
-            if not (good := np.all(found[-1].measures["error"] <= self.tolerance / 10, axis=-1)).all():
+            if not (good := np.all(found[-1].measures["error"] <= needed, axis=-1)).all():
                 if self.method == "auto":
                     return False
                 fail(
@@ -278,7 +280,7 @@ def from_numpyro(
     """
     if method not in _METHODS:
         raise unknown("method", method, _METHODS)
-    if not 0 < tolerance < 1:
+    if isinstance(tolerance, str) or not 0 < tolerance < 1:
         raise ValueError(f"`tolerance` is a share of the explained variance, such as 0.01; got {tolerance}.")
     if not isinstance(predict, str):
         raise ValueError(f"`predict` must be the name of one site; got {predict!r}. A vector site gives a batch.")

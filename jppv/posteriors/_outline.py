@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import networkx as nx
+import numpy as np
 from jax.extend.core import Literal
 from numpyro import handlers
 from numpyro.distributions import biject_to
@@ -22,6 +23,10 @@ from .._precision import call_unshared
 from . import _sites
 from ._lattice import Lattice, lattice
 from ._variables import Groups
+
+
+class _SiteNode(Node):
+    """A site in the graph. Its own class keeps one that is called "Y" apart from the prediction."""
 
 
 class Role(IntEnum):
@@ -137,9 +142,13 @@ def trace(
     fn: Callable[..., Any], inputs: Mapping[str, Any], value_of: Callable[[Any], Any], key: Any
 ) -> dict[str, Any]:
     """The sites of one run in which `value_of` sets the latent ones, or returns None to have them drawn."""
-    substituted = handlers.substitute(
-        handlers.seed(fn, key), substitute_fn=lambda site: value_of(site) if is_latent(site) else None
-    )
+
+    def value(site: Any) -> Any:
+        # NumPyro checks a plain number in NumPy, which fails against a traced bound.
+        plain = site["type"] == "sample" and isinstance(site["value"], int | float | np.generic | np.ndarray)
+        return value_of(site) if is_latent(site) else jnp.asarray(site["value"]) if plain else None
+
+    substituted = handlers.substitute(handlers.seed(fn, key), substitute_fn=value)
     found = handlers.trace(substituted).get_trace(**as_keywords(inputs))
     for name, site in found.items():
         if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
@@ -274,14 +283,14 @@ def _outline(fn: Callable[..., Any], predict: str, groups: Groups, structure: An
         (s for name, s in sites.items() if name in values and name in informed | needed), key=lambda s: s.role
     )
 
-    mean = tuple(map(Node, sorted(depends.get(Y, ())) if by_moments else [predict]))
-    nodes = tuple((name, tuple(map(Node, own))) for name, own in groups)
+    mean = tuple(map(_SiteNode, sorted(depends.get(Y, ())) if by_moments else [predict]))
+    nodes = tuple((name, tuple(map(_SiteNode, own))) for name, own in groups)
     if nx.is_directed_acyclic_graph(dag) and not any(site.stepwise for site in sites.values()):
-        edges = (*((Node(parent), Node(child)) for parent, child in dag.edges), (Node(predict), Y))
-        functions = tuple(Node(name) for name in nx.topological_sort(dag) if sites[name].kind == "deterministic")
-        graph = Graph(edges, tuple(map(Node, observed)), mean, groups=nodes, functions=functions)
+        edges = (*((_SiteNode(parent), _SiteNode(child)) for parent, child in dag.edges), (_SiteNode(predict), Y))
+        functions = tuple(_SiteNode(name) for name in nx.topological_sort(dag) if sites[name].kind == "deterministic")
+        graph = Graph(edges, tuple(map(_SiteNode, observed)), mean, groups=nodes, functions=functions)
     else:  # within a scan, a site depends on its own past
-        graph = Graph(arrows(map(Node, sites), DATA, Y), mean=mean, groups=nodes)
+        graph = Graph(arrows(map(_SiteNode, sites), DATA, Y), mean=mean, groups=nodes)
     lengths = {sites[name].shape[0] for name in observed if len(sites[name].shape) > sites[name].event}
     length = lengths.pop() if len(lengths) == 1 else None
     return Outline(fn, predict, groups, tuple(sites.values()), tuple(latent), by_moments, graph, length)
@@ -292,4 +301,11 @@ def outline(fn: Callable[..., Any], predict: str, groups: Groups, inputs: Mappin
     leaves, structure = jax.tree.flatten(dict(inputs))
     shapes = tuple(jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)) for x in leaves)
     with _priors.lenient():
-        return _outline(fn, predict, groups, structure, shapes)
+        try:
+            return _outline(fn, predict, groups, structure, shapes)
+        except jax.errors.JAXTypeError as error:
+            error.add_note(
+                "jppv traces a model's arrays and floats. Compute with jax.numpy, and pass whatever sets a shape, such "
+                "as a number of groups, as a Python integer that is not swept."
+            )
+            raise

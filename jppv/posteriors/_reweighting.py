@@ -4,6 +4,7 @@ The draws stay fixed in unconstrained coordinates, so a bound that moves with an
 regression is made anew under the weights, since m_S moves too: weighting the outer draws alone can get the sign wrong.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jppv_kernels.estimate import weighted_mean
+from jppv_kernels.jumps import unless_it_jumps
 from jppv_kernels.pointwise import map_points
 from jppv_kernels.regression import Fit
 
@@ -73,7 +75,12 @@ def at_target(
 ) -> tuple[Values, Array, dict[str, Values]]:
     """`reweighted`, to trace."""
 
+    def direct(name: str, value: Array) -> Array:
+        visit = visits(target.replace({name: value}), draws)
+        return jnp.concatenate([visit.mean, visit.variance, *visit.variables], axis=-1).reshape(draws.weights.size, -1)
+
     def values(changes: dict[str, Array]) -> tuple[Values, Array]:
+        changes = {name: unless_it_jumps(partial(direct, name), x) for name, x in changes.items()}
         visit = visits(target.replace(changes), draws)
         weights, log_ratio = weigh(draws, visit)
         summaries, fit = by_prediction(target.outline.lattice.subsets, visit, weights, rich)

@@ -51,6 +51,10 @@ def _finite(name: str, values: Any) -> Any:
     return values
 
 
+def _is_text(values: np.ndarray) -> bool:
+    return values.dtype.kind in "US" or (values.dtype == object and all(isinstance(x, str) for x in values.flat))
+
+
 class Source(Mapping[str, Any]):
     """Arrays shaped (chain, draw, ...). Each is checked when it is first asked for."""
 
@@ -59,6 +63,7 @@ class Source(Mapping[str, Any]):
         self.divergences = float(np.sum(np.asarray(statistics["diverging"]))) if "diverging" in statistics else 0.0
         self._read: dict[str, Any] = {}
         self.labels: dict[str, Labels] = {}
+        self.text: dict[str, np.ndarray] = {}  # of the arrays that are read as codes
         self.shape: tuple[int, ...] = ()
         self._first = first or next(iter(self))
         self.shape = self[self._first].shape[:2]
@@ -91,11 +96,14 @@ class Source(Mapping[str, Any]):
         """One value for each draw, checked against the others, with its labels noted."""
         if is_labelled(values):
             if not set(_AXES) <= set(values.dims):
-                raise ValueError(f"`{name}` must have the dimensions chain and draw; got {values.dims}.")
+                raise ValueError(
+                    f"`{name}` must have the dimensions chain and draw; got {values.dims}. Keep the two apart."
+                )
             values = values.transpose(*_AXES, ...)
             self.labels[name] = labels_of(values, values.dims[2:])
-        if not is_traced(values) and np.asarray(values).dtype.kind in "US":
-            values = np.unique(np.asarray(values), return_inverse=True)[1].reshape(np.shape(values))
+        if not is_traced(values) and _is_text(np.asarray(values)):
+            self.text[name] = np.asarray(values, str)
+            values = np.unique(self.text[name], return_inverse=True)[1].reshape(np.shape(values))
         values = as_numbers(name, values, integers=True)
         if values.ndim < 2:
             raise ValueError(

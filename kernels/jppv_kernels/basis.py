@@ -30,6 +30,19 @@ def standardise(x: Float[Array, "... n"]) -> Array:
     return average(x, stop_gradient(jnp.sqrt(jnp.mean(x * x, axis=-1, keepdims=True))))
 
 
+def paired(vector: Float[Array, "size n"], other: Float[Array, "any n"]) -> Float[Array, "n"]:
+    """The inner product with a vector as long, or the element that a whole number picks, counting from 0 or from 1.
+
+    Models often combine variables so, and no few products of coordinates come near either.
+    """
+    if len(other) == len(vector):
+        return jnp.sum(vector * other, axis=0)
+    index = stop_gradient(other[0])
+    place = (index - (index.max() >= len(vector)).astype(index.dtype)).astype("int32")
+    picked = jnp.take_along_axis(vector, place[None], axis=0, mode="clip")[0]
+    return jnp.where(jnp.all(index % 1 == 0), picked, 0)
+
+
 def legendre(u: Array, degree: int) -> list[Array]:
     """The Legendre polynomials on [-1, 1], from the first to this degree."""
     found = [jnp.ones_like(u), u]

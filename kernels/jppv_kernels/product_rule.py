@@ -6,16 +6,19 @@ Each grid is laid twice, half a step apart. The two rules err in opposite direct
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 from jax.lax import stop_gradient
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
+from .closures import hoisted
 from .modes import Modes
 from .ratios import average
 from .whiten import matmul
@@ -54,18 +57,26 @@ def _guarded(at: Integrand, peak: Array, refuge: Array) -> Integrand:
         return tuple(jnp.where(usable, y, 0) for y in (jnp.exp(log_density - peak), mean, variance))
 
     # Only under differentiation is a node tried first: a product of 0 and inf must then not even be formed.
-    converted, constants = jax.closure_convert(guarded, refuge, jnp.array(True))
+    return partial(_tried, hoisted(guarded, refuge, jnp.array(True)))
 
-    @jax.custom_jvp
-    def value(x: Array, constants: Sequence[Array]) -> tuple[Array, ...]:
-        return converted(x, jnp.array(True), *constants)
 
-    @value.defjvp
-    def _jvp(primals: tuple[Array, Sequence[Array]], tangents: tuple[Array, Sequence[Array]]) -> Any:
-        usable = value(*stop_gradient(primals))[0] > 0
-        return jax.jvp(lambda x, constants: converted(x, usable, *constants), primals, tangents)
+@jax.custom_jvp
+def _tried(guarded: Any, x: Array) -> tuple[Array, Array, Array]:
+    return guarded(x, jnp.array(True))
 
-    return lambda x: value(x, constants)  # type: ignore[return-value]
+
+@partial(_tried.defjvp, symbolic_zeros=True)
+def _tried_jvp(primals: tuple[Any, Array], tangents: tuple[Any, Any]) -> Any:
+    usable = _tried(*stop_gradient(primals))[0] > 0
+    leaves, structure = jax.tree.flatten(primals)
+    # What does not move is left out, since its own derivative may be infinite, as at a count of 0.
+    steps = {i: step for i, step in enumerate(jax.tree.leaves(tangents)) if not isinstance(step, SymbolicZero)}
+
+    def moved(changes: dict[int, Array]) -> Any:
+        guarded, x = jax.tree.unflatten(structure, [changes.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return guarded(x, usable)
+
+    return jax.jvp(moved, ({i: leaves[i] for i in steps},), (steps,))
 
 
 def integrate(at: Integrand, modes: Modes, subsets: Sequence[Sequence[int]], lanes: int, fine: bool) -> Integrals:

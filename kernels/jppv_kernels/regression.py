@@ -1,8 +1,8 @@
 """The variance that each of several subsets explains, by cross-fitted least squares on one shared dictionary.
 
-The dictionary holds every element, and products of functions of a few coordinates (`basis`). Its Gram matrix is formed
-once for each fold, and a subset takes the rows that it may use. Each subset also gets a curve in its own linear index,
-which is the whole answer for a generalised linear model.
+The dictionary holds every element, what each vector makes with another variable, and products of functions of a few
+coordinates (`basis`). Its Gram matrix is formed once for each fold, and a subset takes the rows that it may use. Each
+subset also gets a curve in its own linear index, which is the whole answer for a generalised linear model.
 
 Residuals are too small in sample and too large out of it, by amounts in a known ratio. Their weighted geometric mean
 is free of both, so the dictionary can be rich. What it still misses is looked for in a fine grid of cells.
@@ -10,6 +10,7 @@ is free of both, so the dictionary can be rich. What it still misses is looked f
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
+from itertools import permutations
 from operator import mul, or_
 from typing import Any, NamedTuple
 
@@ -43,9 +44,10 @@ class Fit(NamedTuple):
 
 
 class _Design(NamedTuple):
-    """What shapes alone decide. The dictionary's columns are a constant, the elements, their squares and products."""
+    """What shapes alone decide. The dictionary's columns are a constant, elements, pairs, squares and products."""
 
     reduced: tuple[bool, ...]  # for each variable, whether indices stand for it
+    pairs: tuple[tuple[int, int], ...]  # a vector, and another variable
     squares: np.ndarray  # the elements whose squares are columns
     products: np.ndarray  # the rows of the table of factors that make up each product
     degree: int
@@ -61,6 +63,12 @@ def _design(sizes: tuple[int, ...], subsets: tuple[int, ...], draws: int, rich: 
         reduced[i] = sizes[i] > 2 and sum(2 if r else size for r, size in zip(reduced, sizes)) > _COORDINATES
     elements = np.repeat(1 << np.arange(len(sizes)), sizes)
     squares = np.flatnonzero(np.repeat(reduced, sizes) & (2 * len(elements) <= min(draws // 8, 1000)))
+    pairs = tuple(
+        (i, j)
+        for i, j in permutations(range(len(sizes)), 2)
+        if sizes[i] > 2 and sizes[j] and (sizes[i] != sizes[j] or i < j)
+    )
+    elements = np.append(elements, np.array([1 << i | 1 << j for i, j in pairs], int))
     owners = tuple(1 << i for i, size in enumerate(sizes) for _ in range(2 if reduced[i] else size))
     products = basis.products(owners, subsets, min(draws // 12, 640 if rich else 120), 48 if rich else 9)
     degree = max((degree for product in products for _, degree in product), default=1)
@@ -88,7 +96,7 @@ def _design(sizes: tuple[int, ...], subsets: tuple[int, ...], draws: int, rich: 
         "linear": np.array([needs[: 1 + len(elements)] & ~subset == 0 for subset in subsets]),
         "bins": bins.astype(int),
     }
-    return _Design(tuple(reduced), squares, rows, degree, levels, tuple(widths), table)
+    return _Design(tuple(reduced), pairs, squares, rows, degree, levels, tuple(widths), table)
 
 
 def regress(
@@ -103,12 +111,11 @@ def regress(
     Without `rich` the dictionary is small, and there is neither a curve nor a search for what was missed.
     """
     used = reduce(or_, subsets)
-    variables = [
-        basis.standardise(x.reshape(-1, mean.size))[: len(x) * (used >> i & 1)] for i, x in enumerate(variables)
-    ]
-    design = _design(tuple(map(len, variables)), subsets, mean.size, rich)
+    raw = [x.reshape(-1, mean.size)[: len(x) * (used >> i & 1)] for i, x in enumerate(variables)]
+    variables, design = list(map(basis.standardise, raw)), _design(tuple(map(len, raw)), subsets, mean.size, rich)
     w, y = weights.ravel(), basis.standardise(mean.ravel())
-    plain = jnp.concatenate([jnp.ones_like(w)[None], *variables])
+    pairs = (basis.standardise(basis.paired(raw[i], raw[j]))[None] for i, j in design.pairs)
+    plain = jnp.concatenate([jnp.ones_like(w)[None], *variables, *pairs])
     linear = len(plain)
     plain = jnp.concatenate([plain, basis.standardise(plain[1 + design.squares] ** 2)])
     plain_blocks, block_weights = _by_block(plain), _by_block(w)
@@ -194,9 +201,9 @@ def _coordinates(design: _Design, variables: Sequence[Array], plain: Array, gram
         return jnp.concatenate(variables)
     slopes = stop_gradient(_least_squares(gram, matmul(plain, weighted)))
     owners = np.repeat(np.arange(len(variables)), [len(x) for x in variables])
-    found = []
+    found, linear = [], len(plain) - len(design.squares)
     for i, x in enumerate(variables):
-        parts = (1 + np.flatnonzero(owners == i), 1 + len(owners) + np.flatnonzero(owners[design.squares] == i))
+        parts = (1 + np.flatnonzero(owners == i), linear + np.flatnonzero(owners[design.squares] == i))
         found.append(jnp.stack([matmul(slopes[rows], plain[rows]) for rows in parts]) if design.reduced[i] else x)
     return basis.standardise(jnp.concatenate(found))
 
