@@ -106,7 +106,8 @@ def sensitivity(
         if eager and not np.asarray(valid).all():
             decompose(model, key=key)  # raises the error that names the cause
     if eager:
-        _require_smooth(ready, key, dtype, dict(found) if of else {name: x.total for name, x in found[1].items()})
+        watched: Any = found if of else {name: x.total for name, x in found[1].items()}
+        _require_smooth(ready, key, dtype, watched)
     if of is not None:
         return found  # type: ignore[return-value]
     d, slopes = found

@@ -17,7 +17,8 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 # Most of the suite's time is compilation, which XLA's older code generator halves where there is one.
 if jax.__version_info__ < (0, 11):
-    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
+    quick = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {quick}"
 
 settings.register_profile(
     "jppv",

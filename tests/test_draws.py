@@ -220,7 +220,7 @@ def test_labels_are_never_guessed():
 
 def test_a_bound_that_cuts_the_draws_has_no_derivative():
     def log_prior(draw, high):
-        return jnp.where(draw["a"] < high, -jnp.log(high), -jnp.inf)
+        return jnp.where(draw["a"] < high, 0.0, -jnp.inf)
 
     draws = {"a": np.random.default_rng(0).uniform(0, 2, (4, 500))}
     model = jppv.from_draws(draws, variables="a", mean="a", sd=0, log_prior=log_prior, inputs={"high": 2.0})

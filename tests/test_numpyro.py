@@ -319,3 +319,11 @@ def test_integer_data_a_vector_factor_and_a_site_called_y():
     y = np.array([3, 0, 4, 1, 0, 2])
     found = jppv.sensitivity(model_of(counted, "rate", y=y, prior_rate=1.0, trials=np.int32(3)), "prior_rate")
     assert (found.value.term("rate"), found["prior_rate"].term("rate")) == pytest.approx((12 / 7**2, -24 / 7**3))
+
+
+def test_a_threshold_has_no_derivative_at_fixed_draws():
+    def exceeding(level):
+        numpyro.deterministic("y_new", jnp.where(sample("b", dist.Normal()) > level, 1.0, 0.0))
+
+    with pytest.raises(ValueError, match="no derivative in `level`"):
+        jppv.sensitivity(model_of(exceeding, "b", options={"tolerance": 0.05}, level=0.5))

@@ -26,7 +26,7 @@ _ORDERED = "fiuM"  # the kinds of coordinate that lie on a line: numbers and dat
 def _text(value: Any) -> str:
     if isinstance(value, np.datetime64):
         return str(np.datetime_as_string(value, unit="auto"))
-    return f"{value:.{4 if abs(value) < 1e3 else 7}g}" if isinstance(value, float | np.floating) else str(value)
+    return f"{value:.{4 if -1e3 < value < 1e3 else 7}g}" if isinstance(value, float | np.floating) else str(value)
 
 
 class Axis(NamedTuple):

@@ -118,7 +118,7 @@ def _keeps_order(source: Source, fn: Callable[..., Any], shape: tuple[int, ...])
     before, places = _tried(source, fn), np.arange(prod(shape)).reshape(shape)
     for bit in range(0 if before is None else int(places.max(initial=0)).bit_length()):
         scaled = places >> bit & 1
-        moved = _tried(source, fn, 1 + scaled / 64) != before
+        moved = np.asarray(_tried(source, fn, 1 + scaled / 64) != before)
         if (moved & (scaled == 0)).any() and not moved.all():
             return False
     return True

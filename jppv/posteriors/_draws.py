@@ -13,7 +13,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jppv_kernels.diagnostics import greatest, pareto_k
-from jppv_kernels.jumps import unless_it_jumps
+from jppv_kernels.jumps import spoiler
 from jppv_kernels.pointwise import map_points
 from jppv_kernels.ratios import average
 
@@ -81,8 +81,8 @@ class DrawsModel(KeywordModel):
 
         with _priors.lenient():
             floats = {name: jnp.asarray(x) for name, x in self.arrays().items() if is_float(x)}
-            guarded = self.replace({name: unless_it_jumps(partial(excluded, name), x) for name, x in floats.items()})
-            return at(guarded.arguments) - at(stop_gradient(self.fitted))
+            jumps = sum(spoiler(partial(excluded, name), x) for name, x in floats.items())
+            return at(self.arguments) - at(stop_gradient(self.fitted)) + jumps
 
     def _assessed(self, dtype: np.dtype) -> tuple[Decomposition, dict[str, Array]]:
         """The result, and for each prediction what could make it invalid."""

@@ -13,7 +13,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jppv_kernels.estimate import weighted_mean
-from jppv_kernels.jumps import unless_it_jumps
+from jppv_kernels.jumps import spoiler
 from jppv_kernels.pointwise import map_points
 from jppv_kernels.regression import Fit
 
@@ -80,9 +80,9 @@ def at_target(
         return jnp.concatenate([visit.mean, visit.variance, *visit.variables], axis=-1).reshape(draws.weights.size, -1)
 
     def values(changes: dict[str, Array]) -> tuple[Values, Array]:
-        changes = {name: unless_it_jumps(partial(direct, name), x) for name, x in changes.items()}
         visit = visits(target.replace(changes), draws)
-        weights, log_ratio = weigh(draws, visit)
+        jumps = sum(spoiler(partial(direct, name), x) for name, x in changes.items())
+        weights, log_ratio = weigh(draws, visit._replace(log_density=visit.log_density + jumps))
         summaries, fit = by_prediction(target.outline.lattice.subsets, visit, weights, rich)
         return Values(summaries, log_ratio), fit.doubt
 

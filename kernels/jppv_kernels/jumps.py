@@ -12,22 +12,22 @@ from jaxtyping import Float
 _STEP = 0.01  # of the input: wide enough that some draws lie within it of a jump
 
 
-def unless_it_jumps(values: Callable[[Array], Float[Array, "draws series"]], at: Array) -> Array:
-    """`at`, with a derivative of NaN if a step in it makes a few draws' values leap on one side alone."""
+def spoiler(values: Callable[[Array], Float[Array, "draws series"]], at: Array) -> Array:
+    """Zero, whose derivative in `at` is NaN if a step in that makes a few draws' values leap on one side alone."""
     still = stop_gradient(at)
     step = _STEP * jnp.where(still == 0, 1, still)
     below, here, above = stop_gradient(jax.vmap(values)(jnp.stack([still - step, still, still + step])))
     down, up = (jnp.nan_to_num(abs(x - here), nan=0) for x in (below, above))
     leap, spread = jnp.maximum(down, up), jnp.nanstd(jnp.where(jnp.isfinite(here), here, jnp.nan), axis=0)
     share = jnp.mean((leap > 0.3 * spread[None]) & (jnp.minimum(down, up) < 0.01 * leap), axis=0, dtype=at.dtype)
-    return _spoilt(at, jnp.where(jnp.any((share > 0) & (share < 0.2)), jnp.nan, 1).astype(at.dtype))
+    return _zero(at, jnp.where(jnp.any((share > 0) & (share < 0.2)), jnp.nan, 0).astype(at.dtype))
 
 
 @jax.custom_jvp
-def _spoilt(x: Array, factor: Array) -> Array:
-    return x
+def _zero(x: Array, slope: Array) -> Array:
+    return jnp.zeros((), x.dtype)
 
 
-@_spoilt.defjvp
-def _spoilt_jvp(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
-    return primals[0], tangents[0] * primals[1]
+@_zero.defjvp
+def _zero_jvp(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
+    return _zero(*primals), tangents[0].sum() * primals[1]
