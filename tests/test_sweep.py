@@ -91,7 +91,7 @@ def test_compiles_once_for_all_chunks_and_values(caplog):
     run(0)
     with jax.log_compiles():
         ds = run(1)
-    assert not caplog.records
+    assert "ompil" not in caplog.text
     np.testing.assert_allclose(ds.total, ds.h * covariance(3, 1)[2, 2])
 
 

@@ -46,7 +46,7 @@ def _faults(target: Target) -> dict[str, dict[str, tuple[Any, Any]]]:
                     jnp.any(jnp.isnan(value) & jnp.isnan(other)),
                     jnp.array_equal(value, other) & (not discrete),
                 )
-                found[name][argument] = (~rule(value) & (fixed | missing), value)
+                found[name][argument] = (jnp.logical_not(rule(value)) & (fixed | missing), value)
             if site["is_observed"] and about.anchored and jnp.size(site["value"]):  # a `factor` has no value
                 value = site["value"]
                 found[name][""] = (~jnp.isfinite(fn.log_prob(value)) & ~fn.support(value), value)
