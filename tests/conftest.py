@@ -30,6 +30,26 @@ settings.register_profile(
 )
 settings.load_profile("jppv")
 
+# These do little but compile, so they skip optimising, as a small job on the command line does. The other modules
+# run the optimised code, and hold it to the reference values.
+UNOPTIMISED = [
+    "cli",
+    "derivatives",
+    "draws",
+    "model_average",
+    "paper_models",
+    "partial_pooling",
+    "plot",
+    "search",
+    "theory",
+    "transforms",
+]
+
+
+@pytest.fixture(autouse=True)
+def optimisation(request):
+    jax.config.update("jax_disable_most_optimizations", request.path.stem.removeprefix("test_") in UNOPTIMISED)
+
 
 @pytest.fixture
 def command(tmp_path, monkeypatch, capsys):

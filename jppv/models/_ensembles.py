@@ -129,6 +129,7 @@ def to_dataset(
     for name in columns:
         # A row that is absent has no weight.
         array = np.full(tuple(sizes.values()), 0 if name is sources[2] else np.nan, np.float64)
-        array[tuple(codes.values())] = as_numbers(name, frame[name].to_numpy(na_value=np.nan))
+        gaps = {"na_value": np.nan} if frame[name].hasnans else {}  # which pandas 2 refuses for integers
+        array[tuple(codes.values())] = as_numbers(name, frame[name].to_numpy(**gaps))
         ds[name] = tuple(sizes), array
     return ds, tuple(name for name in (*within, _REPLICATE) if name in sizes)
