@@ -15,12 +15,11 @@ import jppv
 
 from .._model import Model
 from .._names import unknown
-from .data import Data, as_list, read
+from .data import FILE_KEYS, Data, as_list, read
 from .datafile import Columns, read_text
 from .values import only, read_axes
 
 _SECTIONS = ("data", "inputs", "numpyro", "grid", "products", "design", "sweep")
-_FILE = ("file", "encoding")
 _SUMMARIES = ("n", "ybar", "yvar")  # which `from_data` works out
 Built = tuple[Model, list[bytes]]  # with what it was made from, besides the config's text
 
@@ -48,7 +47,7 @@ def _bytes(columns: Columns) -> list[bytes]:
 
 
 def _require_inputs(config: dict[str, Any], known: list[str], sources: list[str], required: list[str]) -> None:
-    only(config["data"], "[data]", [*_FILE, *sources])
+    only(config["data"], "[data]", [*FILE_KEYS, *sources])
     only(config["inputs"], "[inputs]", known, [name for name in required if name not in config["data"]])
 
 
@@ -75,7 +74,7 @@ def _from_rows(path: Path, config: dict[str, Any], file: Path | None) -> Built:
     import pandas as pd
 
     table, values, factors = config["data"], ("mean", "variance", "weights"), ("variables", "replicates", "batch")
-    only(table, "[data]", [*_FILE, *factors, *values], ["variables", "mean"])
+    only(table, "[data]", [*FILE_KEYS, *factors, *values], ["variables", "mean"])
     only(config["inputs"], "[inputs]", [key for key in values if key not in table])
     numbers = [name for key in values if key in table for name in as_list([table[key]], f"[data] {key}")]
     labels = [name for key in factors if key in table for name in as_list(table[key], f"[data] {key}")]
@@ -85,7 +84,7 @@ def _from_rows(path: Path, config: dict[str, Any], file: Path | None) -> Built:
         # Years, say, are an axis to plot along.
         if (converted := pd.to_numeric(frame[name], errors="coerce")).nunique() == frame[name].nunique():
             frame[name] = converted
-    options = {key: x for key, x in table.items() if key not in _FILE}
+    options = {key: x for key, x in table.items() if key not in FILE_KEYS}
     return jppv.Table.from_dataframe(frame, **options, **config["inputs"]), _bytes(columns)
 
 

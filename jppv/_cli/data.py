@@ -11,6 +11,7 @@ from .._names import unknown
 from .datafile import Columns, read_columns, tidy
 from .values import only, read_value
 
+FILE_KEYS = ("file", "encoding")
 _OF_LABELS = ("labels", "count")
 _FORMS = 'a column\'s name, as in y = "score"; a list of names; or { labels = "county" } for a column of names'
 
@@ -32,7 +33,7 @@ def as_list(entry: Any, where: str) -> list[str]:
 
 def read(table: dict[str, Any], folder: Path, file: Path | None, numbers: list[str], labels: list[str]) -> Columns:
     """Columns of the table's `file`, or of the one that takes its place."""
-    if not all(isinstance(table.get(key, ""), str) for key in ("file", "encoding")):
+    if not all(isinstance(table.get(key, ""), str) for key in FILE_KEYS):
         raise ValueError('`file` and `encoding` are text, as in file = "data.csv".')
     if file is None and "file" not in table:
         raise ValueError("Add 'file' to [data], or pass --data.")
@@ -48,7 +49,7 @@ class Data:
 
     def __init__(self, config: dict[str, Any], folder: Path, file: Path | None, *, indicators: bool) -> None:
         self._inputs, self._indicators = config["inputs"], indicators
-        self._sources = {key: x for key, x in config["data"].items() if key not in ("file", "encoding")}
+        self._sources = {key: x for key, x in config["data"].items() if key not in FILE_KEYS}
         numbers, self._grouping = list[str](), list[str]()
         for name, entry in leaves(self._sources, _OF_LABELS):
             if isinstance(entry, dict):

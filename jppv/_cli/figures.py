@@ -47,8 +47,11 @@ def open_result(path: Path) -> Any:
     import xarray as xr
 
     path.stat()
-    if (path / "jppv-unfinished").exists():
-        raise ValueError(f"The sweep in {path} is unfinished. Run it again to finish it.")
+    if path.is_dir():
+        from .._store import UNFINISHED
+
+        if (path / UNFINISHED).exists():
+            raise ValueError(f"The sweep in {path} is unfinished. Run it again to finish it.")
     try:
         return xr.open_dataset(path, engine="zarr" if path.is_dir() else "h5netcdf")
     except (OSError, ValueError):

@@ -10,6 +10,7 @@ from ._maps import dominant, heatmap
 from ._orderings import orderings
 from ._select import At, Result, free_axes, select
 from ._shapley import shapley
+from ._style import WIDTH
 
 _PANELS = 5  # heat maps, or values of a second input that each get their own curves
 
@@ -40,7 +41,7 @@ def overview(
         else sorted(axes, key=lambda axis: -len(axis.values))
     )
     if len(down.values) <= _PANELS and not down.scattered:
-        size = (7.2, 0.6 + max(2.1, 0.6 + 0.3 * len(d.variables)) * len(down.values))
+        size = (WIDTH, 0.6 + max(2.1, 0.6 + 0.3 * len(d.variables)) * len(down.values))
         figure, panels = plt.subplots(len(down.values), figsize=size, layout="constrained", squeeze=False)
         spans = []
         for value, ax in zip(down.values, panels.flat):

@@ -124,8 +124,8 @@ def _position(axis: Axis, value: Any) -> int:
                 f"{axis.name} runs from {_text(axis.values.min())} to {_text(axis.values.max())}; got {value}."
             )
         return int(np.argmin(abs(axis.values - date)))
-    labels = list(map(_text, axis.values[:_MOST_POINTS]))
-    if axis.values.dtype.kind not in "fiu":
+    if axis.values.dtype.kind not in _ORDERED:
+        labels = list(map(_text, axis.values[:_MOST_POINTS]))
         if _text(value) not in labels:
             raise unknown(f"coordinate of {axis.name}:", value, labels)
         return labels.index(_text(value))

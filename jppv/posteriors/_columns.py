@@ -55,9 +55,9 @@ class _Draw(Mapping[str, Any]):
         return len(self.source)
 
 
-def _flat(source: Source, name: str) -> Any:
+def _flat(source: Source, name: str, draws: Any = ...) -> Any:
     x = source[name]
-    x = source.text.get(name, x)
+    x = source.text.get(name, x)[draws]
     x = x.astype(np.float64) if x.dtype == np.float32 and not in_transform() else x
     return x.reshape(-1, *x.shape[2:])
 
@@ -81,7 +81,7 @@ def _tried(source: Source, fn: Callable[..., Any], factor: Any = 1) -> np.ndarra
     """
 
     def pick(name: str) -> Any:
-        x = _flat(source, name)[0]
+        x = _flat(source, name, np.s_[:1, :1])[0]
         return x * factor if np.ndim(factor) and name in source.labels and x.shape == factor.shape else x
 
     with _mode(), _priors.lenient(), np.errstate(all="ignore"), suppress(TypeError, AttributeError):
