@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 import jppv
-
 from . import baselines, sweeps
 from .timing import Row, compare
 

@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 
 import jppv
 from jppv import models
-
+from jppv._protocol.inputs import inputs_of, substitute
 from . import posteriors, sweeps
 from .timing import Row, compare
 
@@ -52,7 +52,7 @@ def _term(model: jppv.Model) -> Any:
 
 def _differences(model: jppv.Model, names: list[str]) -> list[Any]:
     def at(name: str, step: float) -> list[np.ndarray]:
-        return jax.tree.leaves(jppv.decompose(model.replace({name: model.input(name) + step})))
+        return jax.tree.leaves(jppv.decompose(substitute(model, {name: model.inputs()[name] + step})))
 
     return [[(above - below) / 2e-6 for above, below in zip(at(name, 1e-6), at(name, -1e-6))] for name in names]
 
@@ -61,7 +61,9 @@ def exact() -> Iterator[Row]:
     for case, model in _batches():
         both, value = _in_float64(jax.value_and_grad(_term), model), _in_float64(_term, model)
         yield compare(f"{case}, one term's gradient", both, "the value", value, at_most=4)
-        if names := [name for name, x in model.arrays().items() if x.shape == model.batch_shape()]:
+        if names := [
+            name for name, x in inputs_of(model).arrays().items() if x.shape == inputs_of(model).batch_shape()
+        ]:
             ours, theirs = partial(jppv.sensitivity, model, names), partial(_differences, model, names)
             yield compare(f"{case}, every term's", ours, "central differences", theirs, at_least=2)
 

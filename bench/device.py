@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import jppv
-
 from . import scale, sweeps
 from .process import python
 from .timing import ROUNDS, Row, compare, seconds

@@ -16,7 +16,6 @@ import numpyro.distributions as dist
 from scipy import signal, special, stats
 
 import jppv
-
 from . import baselines
 from .sweeps import SE, Y
 from .timing import Row, compare, seconds

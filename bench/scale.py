@@ -11,7 +11,6 @@ import numpy as np
 import zarr
 
 import jppv
-
 from . import baselines, sweeps
 from .process import peak_memory
 from .timing import Row, compare

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
 import jppv
-
+from jppv._execute import pages
 from . import baselines
 from .timing import Row, compare
 
@@ -54,9 +55,10 @@ def hierarchy() -> Iterator[Row]:
         n, inner, outer = np.arange(1.0, shape[0] + 1), np.geomspace(0.01, 10, shape[1]), np.geomspace(0.1, 9, shape[2])
         ours = partial(jppv.sweep, hierarchy_model(), {"n": n, "level_sd.mu": inner, "level_sd.nu": outer})
         theirs = partial(baselines.broadcast_hierarchy, n, inner, outer, 0.4)
-        yield compare(
-            f"NormalHierarchy, {' x '.join(map(str, shape))}", ours, "NumPy broadcasting", theirs, at_least=1.5
-        )
+        case = f"NormalHierarchy, {' x '.join(map(str, shape))}"
+        yield compare(case, ours, "NumPy broadcasting", theirs, at_least=1.5)
+        copied = mock.patch.object(pages, "AVAILABLE", False)(ours)
+        yield compare(case, ours, "the same without huge pages", copied, at_least=1.3)._replace(first=None)
 
 
 def eight_schools(y: np.ndarray, se: np.ndarray) -> None:

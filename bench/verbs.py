@@ -16,7 +16,6 @@ import xarray as xr
 import jppv
 from jppv._cli.catalogue import STARTERS, write_starter
 from jppv._cli.config import load
-
 from .process import python
 from .timing import seconds
 
@@ -54,7 +53,7 @@ def _cells(path: Path) -> Iterator[str]:
     def axis(points: int) -> np.ndarray:
         if grid:
             return np.linspace(grid[name][0], grid[name][-1], points)
-        return np.repeat(model.input(name)[None], points, axis=0)
+        return np.repeat(model.inputs()[name][None], points, axis=0)
 
     large, exact = 10**4 if path.stem in _INTEGRATED else 10**6, not path.stem.startswith("from_")
     yield _both(partial(jppv.decompose, model))

@@ -1,16 +1,34 @@
 """Example models, and checks that hold for every engine."""
 
+from contextlib import contextmanager
 from itertools import combinations
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
 import jppv
-from jppv import _devices, models
+from jppv import models
+from jppv._execute import devices
 from jppv_kernels.pointwise import Pointwise
 
 SCHOOLS = dict(y=[28, 8, -3, 7, -1, 1, 18, 12], se=[15, 10, 16, 11, 9, 11, 10, 18], prior_mean=0, prior_sd=5)
+
+
+@contextmanager
+def compiles():
+    """A list that gains an entry for each program that XLA compiles."""
+    found = []
+
+    def listen(event, _, **details):
+        found.extend([details] * ("backend_compile" in event))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield found
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def edges(variables):
@@ -107,7 +125,7 @@ def files(folder):
 def shrink(patch, tile, chunk_bytes):
     """Make a small grid take many tiles and chunks."""
     patch.setattr(Pointwise, "tile_points", lambda _: tile)
-    patch.setattr(_devices.Devices, "chunk_bytes", lambda _: chunk_bytes)
+    patch.setattr(devices.Devices, "chunk_bytes", lambda _: chunk_bytes)
 
 
 def covariance(size, seed=0):

@@ -6,15 +6,14 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from enum import StrEnum
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 import jppv
-
+from jppv._base import interrupts
 from . import catalogue
 from .figures import draw, figure_file, open_result
 
@@ -28,38 +27,15 @@ app = typer.Typer(
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file that describes the model.")]
 DataFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Read this in place of the config's data file.")]
 PlotFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a figure: .png, .pdf, .svg or .eps.")]
+Format = Annotated[Literal["table", "json", "csv"], typer.Option(help="A table for people, or all terms for programs.")]
+Single = Literal["overview", "orderings", "lattice", "shapley"]  # the plots of one prediction
+Kind = Literal[Single, "curves", "heatmap", "dominant"]
+Precision = Literal["float32", "float64"]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a file that holds something else.")]
 
 _BROKEN_PIPE = 141  # as a shell reports a process that SIGPIPE ended
 _CACHE_BYTES = 2**28
 _FEW_POINTS = 2**14  # below this, optimising the machine code takes longer than it saves
-
-
-class Format(StrEnum):
-    """How `decompose` prints."""
-
-    table = "table"
-    json = "json"
-    csv = "csv"
-
-
-class Single(StrEnum):
-    """The plots of one prediction."""
-
-    overview = "overview"
-    orderings = "orderings"
-    lattice = "lattice"
-    shapley = "shapley"
-
-
-Kind = StrEnum("Kind", [*Single.__members__, "curves", "heatmap", "dominant"])  # type: ignore[misc]
-
-
-class Precision(StrEnum):
-    """What `sweep` computes in."""
-
-    float32 = "float32"
-    float64 = "float64"
 
 
 def _collect_rarely() -> None:
@@ -73,8 +49,10 @@ def _compile_quickly(model: "jppv.Model") -> None:
     import jax
     import platformdirs
 
-    jax.config.update("jax_disable_most_optimizations", not model.fits)
-    if model.fits and jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+    from jppv._protocol import needs_fit
+
+    jax.config.update("jax_disable_most_optimizations", not (fitted := needs_fit(model)))
+    if fitted and jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jppv"))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
@@ -85,7 +63,7 @@ def _command(run: Callable[..., str | None]) -> Any:
 
     @wraps(run)
     def printing(**options: Any) -> None:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), interrupts.noting(deferred=False):
             text = run(**options)
         try:
             if text:
@@ -154,9 +132,9 @@ def init(
 def decompose(
     config: ConfigFile,
     data: DataFile = None,
-    format: Annotated[Format, typer.Option(help="A table for people, or every term for programs.")] = Format.table,
+    format: Format = "table",
     plot: PlotFile = None,
-    kind: Annotated[Single, typer.Option(help="What --plot draws.")] = Single.overview,
+    kind: Annotated[Single, typer.Option(help="What --plot draws.")] = "overview",
     overwrite: Overwrite = False,
 ) -> str:
     """Split the predictive variance at the config's inputs.
@@ -166,7 +144,7 @@ def decompose(
       jppv decompose configs/eight_schools.toml --format json
       jppv decompose configs/eight_schools.toml --data mine.csv --plot lattice.pdf --kind lattice
     """
-    if kind != Single.overview and not plot:
+    if kind != "overview" and not plot:
         raise typer.BadParameter("it needs --plot FILE.", param_hint="--kind")
     with figure_file(plot, overwrite=overwrite) as save:
         from .config import load
@@ -175,8 +153,8 @@ def decompose(
         model = load(config, data).model
         _compile_quickly(model)
         d = jppv.decompose(model)
-        save(lambda: draw(d, kind, {"structure": jppv.structure(model) if kind == Single.lattice else None}))
-    return {Format.table: str, Format.json: as_json, Format.csv: as_csv}[format](d)  # type: ignore[operator]
+        save(lambda: draw(d, kind, {"structure": jppv.structure(model) if kind == "lattice" else None}))
+    return {"table": str, "json": as_json, "csv": as_csv}[format](d)  # type: ignore[operator]
 
 
 @_command
@@ -186,7 +164,7 @@ def sensitivity(
     wrt: Annotated[
         list[str] | None, typer.Option(metavar="INPUT", help="Repeatable. By default, every single number.")
     ] = None,
-    format: Annotated[Format, typer.Option(help="A table for people, or every term for programs.")] = Format.table,
+    format: Format = "table",
     plot: PlotFile = None,
     overwrite: Overwrite = False,
 ) -> str:
@@ -207,7 +185,7 @@ def sensitivity(
         save(lambda: jppv.plot.sensitivities(found))
     # The table is for one prediction. A batch comes as rows.
     table = derivatives_as_csv if found.value.total.ndim else str
-    return {Format.table: table, Format.json: derivatives_as_json, Format.csv: derivatives_as_csv}[format](found)  # type: ignore[operator]
+    return {"table": table, "json": derivatives_as_json, "csv": derivatives_as_csv}[format](found)  # type: ignore[operator]
 
 
 def _join_processes(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
@@ -261,7 +239,7 @@ def sweep(
 
     speaks = out.suffix != ".zarr" or jax.process_index() == 0
     with figure_file(plot if speaks else None, overwrite=overwrite) as save:
-        job = ConfiguredSweep(config, load(config, data), reduce, dtype and dtype.value)
+        job = ConfiguredSweep(config, load(config, data), reduce, dtype)
         if plot and job.reduce:
             raise ValueError("A reduced sweep holds no decomposition to plot. Leave out --plot or `reduce`.")
         if job.points < _FEW_POINTS:
@@ -277,7 +255,7 @@ def plot(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help=".png, .pdf, .svg or .eps. By default RESULT's name + .png.")
     ] = None,
-    kind: Annotated[Kind, typer.Option(help="The overview chooses by the number of axes.")] = Kind.overview,  # type: ignore[attr-defined]
+    kind: Annotated[Kind, typer.Option(help="The overview chooses by the number of axes.")] = "overview",
     x: Annotated[str | None, typer.Option(metavar="AXIS", help="By default the grid's first.")] = None,
     y: Annotated[str | None, typer.Option(metavar="AXIS", help="By default its next.")] = None,
     at: Annotated[

@@ -7,7 +7,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from .._names import unknown
+from jppv._base.names import unknown
 
 STARTERS = Path(__file__).with_name("starters")
 _OTHERS = {
@@ -46,7 +46,7 @@ def _indented(text: str) -> list[str]:
 
 def description(name: str) -> str:
     """One model, with the values that each input may take."""
-    from .._report import Rows, as_text
+    from jppv._result import Rows, as_text
     from .config import model_classes
 
     name = _starter(name).stem

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import jppv
-
-from .._model import Model
-from .._names import unknown
+from jppv._base.names import unknown
+from jppv._protocol import Model, inputs_of
 from .data import FILE_KEYS, Data, as_list, read
 from .datafile import Columns, read_text
 from .values import only, read_axes
@@ -110,9 +109,7 @@ def _from_python(path: Path, config: dict[str, Any], file: Path | None) -> Built
 
         model = seed(fn, 0)(**inputs)
     if not isinstance(model, Model):
-        raise ValueError(
-            f"{name} returns no jppv model. For a NumPyro model, add [numpyro] with `predict` and `variables`."
-        )
+        raise ValueError(f"{name} returns no jppv model. For NumPyro, add [numpyro] with `predict` and `variables`.")
     return model, [code, *_bytes(data.columns)]
 
 
@@ -144,7 +141,8 @@ def load(path: Path, file: Path | None = None) -> Config:
     digest = hashlib.sha256(b"".join([text.encode(), *sources]))
     grid = dict(read_axes(config["grid"]))
     for name, factors in config["products"].items():
-        if not isinstance(factors, list) or any(f not in grid and np.ndim(model.input(f)) for f in map(str, factors)):
+        listed = isinstance(factors, list)
+        if not listed or any(f not in grid and np.ndim(inputs_of(model)[f]) for f in map(str, factors)):
             raise ValueError(f'[products] {name} must list inputs that are single numbers, such as ["n", "ybar"].')
     only(config["sweep"], "[sweep]", ["reduce", "wrt", "dtype"])
     if design := config["design"]:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._limits import require_memory
-from .._names import unknown
+from jppv._base.limits import require_memory
+from jppv._base.names import unknown
 from .datafile import Columns, read_columns, tidy
 from .values import only, read_value
 

@@ -9,11 +9,12 @@ from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
+import chardet
 import numpy as np
-from bs4 import UnicodeDammit
 
-from .._names import unknown
+from jppv._base.names import unknown
 
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
 _DELIMITERS = ",;\t| "
 _HEADER_WITHIN = 1000  # lines
 _TOTAL = re.compile(r"(?:.* |sub)?totals?(?: \(.*\))?:?", re.IGNORECASE)
@@ -53,13 +54,15 @@ class _Cells(NamedTuple):
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     """A file in UTF-8, UTF-16 or Western Windows' code page, unless `encoding` names another."""
-    # By a byte-order mark or else in this order, and by no statistical guess, which would misread short files.
-    found = UnicodeDammit(path.read_bytes(), user_encodings=[encoding or "utf-8", "windows-1252", "latin-1"])
-    if "\0" in (text := found.unicode_markup or ""):
+    data = path.read_bytes()
+    encoding = encoding or chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+    try:
+        text = data.decode(encoding) if encoding else "\0"
+    except (LookupError, UnicodeDecodeError):
+        raise ValueError(f"{path} cannot be read as {encoding!r}. Give its `encoding`, such as 'cp1250'.") from None
+    if "\0" in text:
         raise ValueError(f"{path} is not text. Save a spreadsheet as CSV (UTF-8).")
-    if encoding and found.original_encoding != encoding.lower():
-        raise ValueError(f"{path} cannot be read as {encoding!r}. Name a code page such as 'cp1250', or leave it out.")
-    return text
+    return text.removeprefix("\N{BYTE ORDER MARK}")
 
 
 def tidy(text: str) -> str:
@@ -89,9 +92,8 @@ def _find_header(path: Path, lines: list[str], names: Sequence[str]) -> tuple[st
     for rank, delimiter in enumerate(_DELIMITERS):
         match, numbers = None, False
         for row in (reader := _rows(lines[:_HEADER_WITHIN], delimiter)):
-            seen.append(
-                (len(wanted & set(map(_heading, row))), delimiter != " ", sum(x[:1].isalpha() for x in row), row)
-            )
+            words = sum(x[:1].isalpha() for x in row)
+            seen.append((len(wanted & set(map(_heading, row))), delimiter != " ", words, row))
             if seen[-1][0] == len(wanted):
                 match = (reader.line_num, -len(row), rank, row)  # type: ignore[attr-defined]
             elif numbers := bool(match and any(map(_is_number, row))):
@@ -207,7 +209,5 @@ def read_columns(
         raise ValueError(f"{path} is not a table: {error}. Look for a quotation mark that is never closed.") from None
     mark = _decimal_mark(cells, numbers, continental)
     digits = str.maketrans({mark: ".", _OTHER[mark]: None, " ": None, "'": None})
-    return Columns(
-        {name: np.array("\n".join(cells.text[name]).translate(digits).split(), float) for name in numbers},
-        {name: _labels(cells, name) for name in labels},
-    )
+    found = {name: np.array("\n".join(cells.text[name]).translate(digits).split(), float) for name in numbers}
+    return Columns(found, {name: _labels(cells, name) for name in labels})

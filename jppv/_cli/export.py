@@ -3,16 +3,14 @@
 import csv
 import io
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from .._decomposition import Decomposition
-from .._derivative import Derivative, Sensitivities
-from .._layout import all_columns, term_labels
-from .._model import Model
-from .._precision import is_float
+from jppv._base.precision import is_float
+from jppv._protocol import Model, inputs_of
+from jppv._result import Decomposition, Derivative, Sensitivities, all_columns, term_labels
 
 _WHOLE = ("mean", "total", "residual")
 _FORMULA = tuple("=+-@\t\r")
@@ -25,9 +23,8 @@ def _quantities(d: Decomposition) -> dict[str, np.ndarray]:
 
 def _jsonable(values: Any) -> Any:
     """JSON has no infinity, so an infinite variance is the text "inf". What is undefined is null."""
-    return np.where(
-        np.isnan(values), None, np.where(np.isinf(values), np.asarray(values).astype(str), values.astype(object))
-    ).tolist()  # type: ignore[call-overload]
+    spelt = np.where(np.isinf(values), values.astype(str), values.astype(object))
+    return np.where(np.isnan(values), np.array(None), spelt).tolist()
 
 
 def _nested(quantities: dict[str, np.ndarray]) -> dict[str, Any]:
@@ -59,34 +56,37 @@ def _csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return text.getvalue().removesuffix("\n")
 
 
+def _rows(d: Decomposition, columns: dict[str, dict[str, np.ndarray]], name: str = "") -> Iterator[list[Any]]:
+    """For each quantity at each point of the batch; with an input's `name`, for each of its elements too."""
+    coords, rank = d.labels.over(d.total.shape), d.total.ndim
+    for quantity, values in next(iter(columns.values())).items():
+        for at in np.ndindex(*values.shape):
+            place = [x[at[:rank]] for x in coords.values()] + [f"{name}{list(at[rank:]) or ''}"] * bool(name)
+            yield [*place, quantity, *(float(column[quantity][at]) for column in columns.values())]
+
+
 def as_csv(d: Decomposition) -> str:
     """A row for the mean, the total, the residual and each term, at each point of a batch."""
     columns = {"value": _quantities(d)} | ({} if d.deviations is None else {"stderr": _errors(d, _quantities)})
-    coords = d.labels.over(d.total.shape)
-    rows = (
-        [*(x[index] for x in coords.values()), name, *(float(column[name][index]) for column in columns.values())]
-        for name in columns["value"]
-        for index in np.ndindex(*d.total.shape)
-    )
-    return _csv([*coords, "quantity", *columns], rows)
+    return _csv([*d.labels.over(d.total.shape), "quantity", *columns], _rows(d, columns))
 
 
 def single_numbers(model: Model) -> list[str]:
     """The inputs that have a derivative and no axes of their own."""
-    arrays = model.arrays()
+    arrays = (inputs := inputs_of(model)).arrays()
 
     def is_number(name: str, value: Any) -> bool:
         if name in arrays:
-            return is_float(arrays[name]) and not model.is_index(name) and not any(model.sources(name).values())
-        return type(whole := getattr(value, "value", None)) is int and model.takes(name, np.array(float(whole)))
+            return is_float(arrays[name]) and not inputs.is_index(name) and not any(inputs.sources(name).values())
+        return type(whole := getattr(value, "value", None)) is int and inputs.accepts(name, np.array(float(whole)))
 
     return [name for name, value in model.inputs().items() if is_number(name, value)]
 
 
-def _slopes(derivative: Derivative) -> dict[str, dict[str, np.ndarray]]:
+def _derivatives(derivative: Derivative) -> dict[str, dict[str, np.ndarray]]:
     def quantities(x: Derivative) -> dict[str, np.ndarray]:
-        values, slopes = _quantities(x.value), _quantities(x.slope)
-        return {name: x.shown(slopes[name], value) for name, value in values.items()}
+        values, derivatives = _quantities(x.value), _quantities(x.tangent)
+        return {name: x.shown(derivatives[name], value) for name, value in values.items()}
 
     found = {"derivative": quantities(derivative), "elasticity": quantities(derivative.elasticity)}
     return found | ({} if derivative.value.deviations is None else {"stderr": _errors(derivative, quantities)})
@@ -94,23 +94,12 @@ def _slopes(derivative: Derivative) -> dict[str, dict[str, np.ndarray]]:
 
 def derivatives_as_json(found: Sensitivities) -> str:
     """For each input, `derivative` and `elasticity`, and an estimate's `stderr`, laid out as in `as_json`."""
-    inputs = {name: {kind: _nested(x) for kind, x in _slopes(derivative).items()} for name, derivative in found.items()}
+    inputs = {name: {kind: _nested(x) for kind, x in _derivatives(own).items()} for name, own in found.items()}
     return _json({"inputs": inputs}, found.value)
 
 
 def derivatives_as_csv(found: Sensitivities) -> str:
     """A row for each element of each input and each quantity, at each point of a batch."""
-    slopes, rank = {name: _slopes(derivative) for name, derivative in found.items()}, found.value.total.ndim
-    coords = found.value.labels.over(found.value.total.shape)
-    rows = (
-        [
-            *(x[at[:rank]] for x in coords.values()),
-            f"{name}{list(at[rank:]) or ''}",
-            quantity,
-            *(float(x[quantity][at]) for x in columns.values()),
-        ]
-        for name, columns in slopes.items()
-        for quantity, values in columns["derivative"].items()
-        for at in np.ndindex(*values.shape)
-    )
-    return _csv([*coords, "input", "quantity", *next(iter(slopes.values()))], rows)
+    d, tables = found.value, {name: _derivatives(derivative) for name, derivative in found.items()}
+    rows = (row for name, columns in tables.items() for row in _rows(d, columns, name))
+    return _csv([*d.labels.over(d.total.shape), "input", "quantity", *next(iter(tables.values()))], rows)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .._files import replacing
+from jppv._base.files import replacing
 
 # Each format's field for the program that made it. A file that has this mark can be drawn again, so it may be replaced.
 _MAKER = {"png": "Software", "pdf": "Creator", "svg": "Creator", "eps": "Creator"}
@@ -48,9 +48,9 @@ def open_result(path: Path) -> Any:
 
     path.stat()
     if path.is_dir():
-        from .._store import UNFINISHED
+        from jppv._sweep.store.folder import UNFINISHED
 
-        if (path / UNFINISHED).exists():
+        if (path / UNFINISHED).exists() and not (path / "zarr.json").exists():
             raise ValueError(f"The sweep in {path} is unfinished. Run it again to finish it.")
     try:
         return xr.open_dataset(path, engine="zarr" if path.is_dir() else "h5netcdf")
@@ -60,7 +60,7 @@ def open_result(path: Path) -> Any:
 
 def draw(result: Any, kind: str, options: dict[str, Any]) -> Any:
     """The plot of this name, with those of the command's options that were given."""
-    from .. import plot
+    from jppv import plot
 
     fn, options = getattr(plot, kind), {name: value for name, value in options.items() if value is not None}
     arguments = inspect.signature(fn).parameters

@@ -10,10 +10,10 @@ import pandas as pd
 import xarray as xr
 
 import jppv
-
-from .._files import replacing
-from .._fingerprint import of_values
-from .._sweep import annotated_sweep
+from jppv._base.files import replacing
+from jppv._execute import of_values
+from jppv._protocol import inputs_of
+from jppv._verbs.sweep import Annotated
 from .config import Config
 from .data import as_list, leaves, read
 
@@ -57,12 +57,13 @@ class ConfiguredSweep:
             if name in ds.variables:
                 raise ValueError(f"[products] {name} would replace the result or axis of that name. Rename it.")
             if all(factor in ds.coords for factor in factors if factor in grid):  # none is reduced
-                ds.coords[name] = prod(ds[factor] if factor in grid else model.input(factor) for factor in factors)
+                ds.coords[name] = prod(ds[factor] if factor in grid else inputs_of(model)[factor] for factor in factors)
         return ds.assign_attrs(jppv_version=jppv.__version__, jppv_config=self.config.text)
 
     def _sweep(self, store: Path | None, overwrite: bool) -> xr.Dataset:
-        options = (self.reduce, self.config.sweep.get("wrt"), store, overwrite, self.dtype, None, None, self._annotate)
-        return annotated_sweep(self.config.model, self.grid, None, *options)
+        options: Any = {"reduce": self.reduce, "wrt": self.config.sweep.get("wrt"), "dtype": self.dtype}
+        grid = Annotated(self.grid, self._annotate)
+        return jppv.sweep(self.config.model, grid, store=store, overwrite=overwrite, **options)
 
     def run(self, out: Path, *, overwrite: bool) -> xr.Dataset:
         """Write the result, and return it."""

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from .._domains import as_numbers
-from .._limits import require_memory
-from .._names import unknown
-from .._priors import is_distribution
+from jppv._base.limits import require_memory
+from jppv._base.names import unknown
+from jppv._protocol.domains import as_numbers
+from jppv._protocol.priors import is_distribution
 
 _SPACINGS = {"linear": np.linspace, "log": np.geomspace}
 

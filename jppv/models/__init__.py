@@ -14,18 +14,4 @@ from ._semi_conjugate_normal import SemiConjugateNormal
 from ._two_poisson import TwoPoisson
 from ._two_way import TwoWayRandomEffects
 
-__all__ = [
-    "BetaBinomial",
-    "BinomialPoissonGamma",
-    "ExponentialFamily",
-    "HiddenMarkov",
-    "LinearMixed",
-    "Normal",
-    "NormalGamma",
-    "NormalHierarchy",
-    "PartialPooling",
-    "PoissonGamma",
-    "SemiConjugateNormal",
-    "TwoPoisson",
-    "TwoWayRandomEffects",
-]
+__all__ = [name for name in dir() if name[0].isupper()]

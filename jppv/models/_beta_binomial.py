@@ -1,24 +1,20 @@
 """A chance of success with a beta prior."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jppv._base.precision import is_traced
+from jppv._protocol.domains import FRACTION, NON_NEGATIVE, POSITIVE
+from jppv.extend import Captions, Context, Dense, Evidence, Input, Model, Outcome, input_field
 from jppv_kernels import evidence, future
 from jppv_kernels.beta_binomial import beta_binomial
-
-from .._decomposition import Decomposition
-from .._domains import FRACTION, NON_NEGATIVE, POSITIVE
-from .._layout import Dense
-from .._model import Context, Input, Model, given
-from .._precision import is_traced
-from .._results import Evidence, Story
 from ._summaries import like, observations
 
-_STORY = Story.of(("p", "not knowing the chance of success"), residual="binomial noise in the new trials")
+_CAPTIONS = Captions.of(("p", "not knowing the chance of success"), residual="binomial noise in the new trials")
 
 
 class BetaBinomial(Model):
@@ -31,12 +27,12 @@ class BetaBinomial(Model):
     5.0
     """
 
-    variables: ClassVar[tuple[str, ...]] = ("p",)
-    alpha: Input = given(POSITIVE)
-    beta: Input = given(POSITIVE)
-    n: Input = given(NON_NEGATIVE)
-    ybar: Input = given(FRACTION)
-    trials: Input = given(NON_NEGATIVE, default=1)
+    variables = ("p",)
+    alpha: Input = input_field(POSITIVE)
+    beta: Input = input_field(POSITIVE)
+    n: Input = input_field(NON_NEGATIVE)
+    ybar: Input = input_field(FRACTION)
+    trials: Input = input_field(NON_NEGATIVE, default=1)
 
     @classmethod
     def from_data(cls, y: Input, size: Input = 1, **inputs: Any) -> Self:
@@ -59,7 +55,6 @@ class BetaBinomial(Model):
         successes = jax.random.binomial(keys[1], jnp.floor(more), p, dtype=p.dtype) + more % 1 * p
         return {"ybar": jnp.minimum(future.pooled(self.n, self.ybar, more, successes), 1)}
 
-    def point(self, context: Context) -> tuple[Decomposition, Any]:
-        return self.result(
-            Dense(1), _STORY, *beta_binomial(self.alpha, self.beta, self.n, self.ybar, self.trials)
-        ), True
+    def point(self, context: Context) -> Outcome:
+        values = beta_binomial(self.alpha, self.beta, self.n, self.ybar, self.trials)
+        return self.result(Dense(1), _CAPTIONS, *values), True

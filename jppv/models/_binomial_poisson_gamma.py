@@ -1,21 +1,15 @@
 """Poisson events, of which only some are seen."""
 
-from typing import Any, ClassVar
-
 from jax import Array
 
+from jppv._protocol.domains import FRACTION, NON_NEGATIVE, POSITIVE
+from jppv._protocol.graph import DATA, Graph, Y
+from jppv.extend import ZERO, Captions, Context, Evidence, Input, Listed, Outcome, input_field
 from jppv_kernels import evidence, future
 from jppv_kernels.poisson_gamma import thinned_poisson
-
-from .._decomposition import Decomposition
-from .._domains import FRACTION, NON_NEGATIVE, POSITIVE
-from .._graph import DATA, Graph, Y
-from .._layout import ZERO, Listed
-from .._model import Context, Input, given
-from .._results import Evidence, Story
 from ._summaries import Summarised
 
-_STORY = Story.of(
+_CAPTIONS = Captions.of(
     ("rate", "not knowing the rate of events"),
     ("count", "Poisson noise in the number of events"),
     residual="binomial noise in which events are seen",
@@ -35,12 +29,12 @@ class BinomialPoissonGamma(Summarised):
     [0.25 0.5 ]
     """
 
-    variables: ClassVar[tuple[str, ...]] = ("rate", "count")
-    p: Input = given(FRACTION)
-    prior_shape: Input = given(POSITIVE)
-    prior_rate: Input = given(POSITIVE)
-    n: Input = given(NON_NEGATIVE)
-    ybar: Input = given(NON_NEGATIVE)
+    variables = ("rate", "count")
+    p: Input = input_field(FRACTION)
+    prior_shape: Input = input_field(POSITIVE)
+    prior_rate: Input = input_field(POSITIVE)
+    n: Input = input_field(NON_NEGATIVE)
+    ybar: Input = input_field(NON_NEGATIVE)
 
     def evidence(self) -> Evidence:
         log = evidence.poisson_sum(self.prior_shape, self.prior_rate, self.p * self.n, self.n * self.ybar)
@@ -53,7 +47,7 @@ class BinomialPoissonGamma(Summarised):
         known = (self.prior_shape, self.prior_rate, self.n, self.ybar)
         return {"ybar": future.thinned_poisson(key, *known, self.p, n - self.n)}
 
-    def point(self, context: Context) -> tuple[Decomposition, Any]:
+    def point(self, context: Context) -> Outcome:
         mean, rate = thinned_poisson(self.prior_shape, self.prior_rate, self.n, self.ybar, self.p)
         count = self.p * mean
-        return self.result(_LAYOUT, _STORY, mean, mean + rate, (1 - self.p) * mean, rate, rate + count, count), True
+        return self.result(_LAYOUT, _CAPTIONS, mean, mean + rate, (1 - self.p) * mean, rate, rate + count, count), True

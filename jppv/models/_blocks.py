@@ -6,8 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .._limits import require_listable, require_memory
-from .._precision import is_float, is_traced
+from jppv._base.limits import require_listable, require_memory
+from jppv._base.precision import is_float, is_traced
 
 Sizes = Sequence[int] | Mapping[str, int] | int | None
 
@@ -28,9 +28,8 @@ def require_room(sizes: tuple[int, ...]) -> None:
     """Raise if the block kernel's projections cannot fit."""
     subsets = (2**j * sum(sizes[j:]) for j in range(len(sizes)))
     size = 8 * sum(sizes) * (3 * max(subsets) + 3 * 2 ** len(sizes))
-    require_memory(
-        size, f"Projecting on every subset of {len(sizes)} vectors", "Merge some, or list the longest first."
-    )
+    mend = "Merge some, or list the longest first."
+    require_memory(size, f"Projecting on every subset of {len(sizes)} vectors", mend)
 
 
 def slack(matrix: Any) -> float:
@@ -52,9 +51,7 @@ def check_covariance(matrix: Any, allowed: float) -> None:
     matrix = np.asarray(matrix, np.float64)
     variances = np.diagonal(matrix, axis1=-2, axis2=-1)
     if (variances < 0).any():
-        raise ValueError(
-            f"`covariance` is not positive semi-definite: its diagonal holds the variance {variances.min()}."
-        )
+        raise ValueError(f"`covariance` is not positive semi-definite: it holds the variance {variances.min()}.")
     scale = 1 / np.sqrt(np.maximum(variances, 1e-150))
     correlation = matrix * scale[..., None] * scale[..., None, :]
     if (abs(correlation - correlation.mT) > allowed).any():

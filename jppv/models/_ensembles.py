@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from jppv._base.limits import require_memory
+from jppv._base.names import Names, as_names, unknown
+from jppv._protocol.domains import NON_NEGATIVE, as_numbers
 from jppv_kernels.pointwise import box
-
-from .._domains import NON_NEGATIVE, as_numbers
-from .._limits import require_memory
-from .._names import Names, as_names, unknown
 
 _CHUNK = 2**21  # values read at a time
 _REPLICATE = "replicate of its cell"
@@ -111,9 +110,7 @@ def to_dataset(
         raise ValueError(f"The column {keys.isna().any().idxmax()!r} has an empty cell. Every row needs its labels.")
     if keys.duplicated().any():
         twice = keys[keys.duplicated()].iloc[0].to_dict()
-        raise ValueError(
-            f"Several rows have {twice}. Name the column that tells them apart in `replicates` or `batch`."
-        )
+        raise ValueError(f"Several rows have {twice}. Name what tells them apart in `replicates` or `batch`.")
 
     codes, coords = {}, {}
     for name in cells:
@@ -129,7 +126,6 @@ def to_dataset(
     for name in columns:
         # A row that is absent has no weight.
         array = np.full(tuple(sizes.values()), 0 if name is sources[2] else np.nan, np.float64)
-        gaps = {"na_value": np.nan} if frame[name].hasnans else {}  # which pandas 2 refuses for integers
-        array[tuple(codes.values())] = as_numbers(name, frame[name].to_numpy(**gaps))
+        array[tuple(codes.values())] = as_numbers(name, frame[name].to_numpy(na_value=np.nan))
         ds[name] = tuple(sizes), array
     return ds, tuple(name for name in (*within, _REPLICATE) if name in sizes)

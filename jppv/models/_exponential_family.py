@@ -1,8 +1,7 @@
 """Any one-parameter exponential family with its conjugate prior."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -10,17 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jppv_kernels.closures import hoisted
+from jppv._execute import staged
+from jppv._protocol import substitute
+from jppv._protocol.domains import NON_NEGATIVE, REAL
+from jppv.extend import Captions, Context, Dense, Evidence, Input, Outcome, input_field
 from jppv_kernels.exponential_family import exponential_family
-
-from .._decomposition import Decomposition
-from .._domains import NON_NEGATIVE, REAL
-from .._layout import Dense
-from .._model import Context, Input, given
-from .._results import Evidence, Story
 from ._summaries import Summarised
 
-_STORY = Story.of(("theta", "not knowing the natural parameter"), residual="noise in a new observation")
+_CAPTIONS = Captions.of(("theta", "not knowing the natural parameter"), residual="noise in a new observation")
 
 
 def _bounds(support: Any) -> tuple[float, float]:
@@ -49,13 +45,14 @@ class ExponentialFamily(Summarised):
     1.0
     """
 
-    variables: ClassVar[tuple[str, ...]] = ("theta",)
+    variables = ("theta",)
     log_partition: Callable[[Array], Array] = eqx.field(static=True, kw_only=True)
-    prior_sum: Input = given(REAL)
-    prior_count: Input = given(NON_NEGATIVE)
-    n: Input = given(NON_NEGATIVE)
-    ybar: Input = given(REAL)
+    prior_sum: Input = input_field(REAL)
+    prior_count: Input = input_field(NON_NEGATIVE)
+    n: Input = input_field(NON_NEGATIVE)
+    ybar: Input = input_field(REAL)
     support: Any = eqx.field(static=True, kw_only=True, default=(-np.inf, np.inf))
+    _staged: Any = eqx.field(kw_only=True, default=None, repr=False)  # `log_partition`, during a verb
 
     def __post_init__(self) -> None:
         if not callable(self.log_partition):
@@ -69,17 +66,23 @@ class ExponentialFamily(Summarised):
             "inside the range of Y's mean, and `log_partition` must be convex and finite throughout `support`."
         )
 
-    def point(self, context: Context) -> tuple[Decomposition, Any]:
-        # The function may close over traced values, which the kernel must see in order to differentiate.
+    def pinned(self, dtype: np.dtype) -> Self:
+        if self._staged is not None:
+            return self
         try:
-            phi = hoisted(lambda theta: self.log_partition(theta), jnp.zeros_like(self.n))
-        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
-            raise ValueError("`log_partition` must be written with jax.numpy, not with numpy, math or `if`.") from error
+            phi = staged("log_partition", self.log_partition, jax.ShapeDtypeStruct((), dtype))
+        except TypeError as error:
+            raise ValueError(str(error)) from error
+        return substitute(self, {}, log_partition=None, _staged=phi)
+
+    def point(self, context: Context) -> Outcome:
+        phi, evidence = self._staged, None
         found = exponential_family(phi, self.prior_sum + self.n * self.ybar, self.prior_count + self.n, self.support)
         values = (found.mean, found.extras[0] + found.variance, found.extras[0], found.variance)
-        d = self.result(Dense(1), _STORY, *values, method="adaptive quadrature", error=found.error)
         if context.evidence:
             prior = exponential_family(phi, self.prior_sum, self.prior_count, self.support)
             log = jnp.where(prior.converged, found.log_mass - prior.log_mass, -jnp.inf)
-            d = dataclasses.replace(d, evidence=Evidence(log, self.log_partition, (self.n, self.ybar)))
+            evidence = Evidence(log, phi.func, (self.n, self.ybar, *jax.tree.leaves(phi)))
+        method = "adaptive quadrature"
+        d = self.result(Dense(1), _CAPTIONS, *values, method=method, evidence=evidence, error=found.error)
         return d, found.converged

@@ -1,63 +1,58 @@
 """Models that the user builds from inputs of their own."""
 
-import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import equinox as eqx
-import jax
+import numpy as np
 
-from .._decomposition import Decomposition
-from .._evaluate import evaluate
-from .._graph import Graph
-from .._keywords import KeywordModel, as_keywords, traces
-from .._model import Context, Model, Request
-from .._precision import call_unshared
+from jppv._base.precision import traced_dtype, unshared
+from jppv._execute import call_staged, evaluate, in_dtype, pin, pinned
+from jppv._protocol import KeywordModel, Varying, as_keywords, graph_of, needs_fit, substitute
+from jppv._protocol.graph import Graph
+from jppv.extend import Context, Model, Outcome
+
+
+def _build(dtype: np.dtype, fn: Callable[..., Model], model: "FunctionModel") -> Any:
+    if not isinstance(built := fn(**as_keywords(in_dtype(model, dtype).arguments)), Model):
+        raise TypeError(f"The function given to from_function must return a jppv model; got {built!r:.80}.")
+    return pinned(built, dtype)
 
 
 class FunctionModel(KeywordModel):
     """See `from_function`."""
 
-    fn: Callable[..., Model] = eqx.field(static=True)
+    fn: Any = eqx.field(static=True)
 
     @property
     def variables(self) -> tuple[str, ...]:
         """The variables of the model that the function returns."""
-        return self._outline().variables
+        return self._example().variables
 
-    @property
-    def fits(self) -> bool:
-        return "jppv.posteriors._numpyro" in sys.modules and self._outline().fits
+    def _example(self) -> Model:
+        """The function's model, with shapes in place of its arrays."""
+        return self.pinned(traced_dtype(())).fn.example
+
+    def pinned(self, dtype: np.dtype) -> Self:
+        inputs = unshared(substitute(self, {}, fn=None))
+        return substitute(self, {}, fn=pin(self.fn, partial(_build, dtype), inputs))
 
     def graph(self) -> Graph:
-        return self._outline().graph()
+        return graph_of(self._example())
 
-    def takes(self, name: str, value: Any) -> bool:
-        return traces(self.replace({name: value})._outline)
+    def needs_fit(self) -> bool:
+        return needs_fit(self._example())
 
-    def _outline(self) -> Model:
-        """The function's model, with shapes in place of its arrays."""
-        return jax.eval_shape(FunctionModel.build, self)
-
-    def build(self) -> Model:
-        """The function's model at these inputs."""
-        if not isinstance(model := self.fn(**as_keywords(self.arguments)), Model):
-            raise TypeError(f"The function given to from_function must return a jppv model; got {model!r:.80}.")
-        return model
-
-    def validate(self) -> None:
-        super().validate()
-        self.on_device().build()
+    def fit(self, context: Context, varying: Varying, wrt: tuple[str, ...]) -> Model:
+        # Over a grid, or for derivatives, the function stands between the inputs and the fit, which is then traced.
+        return self if varying.names or wrt else _build(context.dtype, self.fn, self).fit(context, varying, wrt)
 
     def explain_failure(self) -> str:
-        return self.on_device().build().explain_failure()
+        return _build(traced_dtype(()), self.fn, self).explain_failure()
 
-    def solved(self, request: Request) -> Model:
-        # Over a grid, or for derivatives, the function stands between the inputs and the fit, which is then traced.
-        return self if request.varying.names or request.wrt else self.on_device().build().solved(request)
-
-    def point(self, context: Context) -> tuple[Decomposition, Any]:
-        return evaluate(call_unshared(FunctionModel.build, self), *context)
+    def point(self, context: Context) -> Outcome:
+        return evaluate(call_staged(partial(_build, context.dtype, self.fn), self), *context)
 
 
 def from_function(fn: Callable[..., Model], inputs: Mapping[str, Any]) -> Model:
@@ -65,8 +60,8 @@ def from_function(fn: Callable[..., Model], inputs: Mapping[str, Any]) -> Model:
 
     Floats and arrays reach `fn` whole and traced, with no batch axes; nested ones have dotted names. Strings, flags,
     functions and Python integers reach it as they are. A grid's numbers arrive as floats, unless the input is a NumPy
-    integer or only an integer will do. As under `jax.jit`, `fn` is traced once, so pass anything that will change
-    as an input, not as a global.
+    integer or only an integer will do. Each verb traces `fn` anew, and compiles only if it now computes
+    something else.
 
     >>> import jax.numpy as jnp, jppv
     >>> def correlated(rho):

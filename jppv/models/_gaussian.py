@@ -5,17 +5,14 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 
+from jppv._base.names import distinct_names
+from jppv._protocol.domains import REAL
+from jppv._result import Halved, Layout
+from jppv.extend import Captions, Context, Dense, Input, Model, Outcome, input_field
 from jppv_kernels.gaussian_block import bases, block_terms
 from jppv_kernels.gaussian_scalar import scalar_terms
 from jppv_kernels.semidefinite import is_covariance
 from jppv_kernels.whiten import factorise, matmul
-
-from .._decomposition import Decomposition
-from .._domains import REAL
-from .._layout import Dense, Halved, Layout
-from .._model import Context, Input, Model, given
-from .._names import distinct_names
-from .._results import Story
 from ._blocks import block_sizes, check_covariance, check_square, require_room, slack
 
 
@@ -31,10 +28,10 @@ class Gaussian(Model):
     [1. 0.] 2.0
     """
 
-    covariance: Input = given(None, 2, kw_only=False)
+    covariance: Input = input_field(None, 2, kw_only=False)
     variables: tuple[str, ...] = eqx.field(static=True)  # type: ignore[misc]
     sizes: Any = eqx.field(static=True, default=None)
-    mean: Input = given(REAL, kw_only=False, default=0)
+    mean: Input = input_field(REAL, kw_only=False, default=0)
     slack: float = eqx.field(static=True, default=0.0, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
@@ -42,7 +39,7 @@ class Gaussian(Model):
         self.sizes, self.slack = block_sizes(self.variables, self.sizes), max(self.slack, slack(self.covariance))
         super().__post_init__()
 
-    def check(self) -> None:
+    def conditions(self) -> None:
         length = sum(self.sizes)
         check_square("covariance", self.covariance, length + 1, f"{length} for the variables, then one for Y")
         REAL.require("covariance", self.covariance)  # under a transform, `is_covariance` sees to this
@@ -50,7 +47,7 @@ class Gaussian(Model):
         if length > len(self.sizes):
             require_room(self.sizes)
 
-    def point(self, context: Context) -> tuple[Decomposition, Any]:
+    def point(self, context: Context) -> Outcome:
         k, allowed = len(self.variables), max(self.slack, slack(self.covariance))
         if len(self.covariance) == k + 1:
             layout: Layout = Halved(k)
@@ -62,5 +59,5 @@ class Gaussian(Model):
             loading, total = matmul(white, covariance[:-1, -1]), covariance[-1, -1]
             terms = block_terms(bases(factor, self.sizes), loading)
             residual = jnp.maximum(total - jnp.sum(loading**2), 0)
-        story = Story.plain(self.variables)
-        return self.result(layout, story, self.mean, total, residual, *terms, method="Gaussian algebra"), valid
+        captions = Captions.plain(self.variables)
+        return self.result(layout, captions, self.mean, total, residual, *terms, method="Gaussian algebra"), valid

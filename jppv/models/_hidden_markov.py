@@ -1,23 +1,19 @@
 """The next state of a hidden Markov model."""
 
-from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from jppv._base.limits import TooLargeError
+from jppv._protocol.domains import FRACTION, INDEX, REAL
+from jppv._protocol.graph import DATA, Graph, Node, Y
+from jppv._result import Layout
+from jppv.extend import ZERO, Captions, Conditions, Context, Dense, Input, Listed, Model, Outcome, input_field
 from jppv_kernels.hidden_markov import emission_table, histories
 from jppv_kernels.table import table_terms
 
-from .._decomposition import Decomposition
-from .._domains import FRACTION, INDEX, REAL
-from .._graph import DATA, Graph, Node, Y
-from .._layout import ZERO, Dense, Layout, Listed
-from .._limits import TooLargeError
-from .._model import Condition, Context, Input, Model, given
-from .._results import Story
-
-_STORY = Story.of(
+_CAPTIONS = Captions.of(
     ("past", "not knowing the past emissions"),
     ("next", "not having seen the next emission"),
     residual="doubt about the next state that its emission leaves",
@@ -40,18 +36,18 @@ class HiddenMarkov(Model):
     [0.     0.0537]
     """
 
-    variables: ClassVar[tuple[str, ...]] = ("past", "next")
-    transition: Input = given(FRACTION, 2)
-    emission: Input = given(FRACTION, 2)
-    initial: Input = given(FRACTION, 1)
-    states: Input | None = given(INDEX, 1, default=None)
-    estimates: Input | None = given(INDEX, 1, default=None)
-    values: Input | None = given(REAL, 1, default=None)
+    variables = ("past", "next")
+    transition: Input = input_field(FRACTION, 2)
+    emission: Input = input_field(FRACTION, 2)
+    initial: Input = input_field(FRACTION, 1)
+    states: Input | None = input_field(INDEX, 1, default=None)
+    estimates: Input | None = input_field(INDEX, 1, default=None)
+    values: Input | None = input_field(REAL, 1, default=None)
 
     def _data(self) -> tuple[str, Any]:
         return ("estimates", self.estimates) if self.states is None else ("states", self.states)
 
-    def check(self) -> None:
+    def conditions(self) -> Conditions:
         if (self.states is None) == (self.estimates is None):
             raise ValueError("Give exactly one of `states` and `estimates`.")
         (name, data), size = self._data(), self.initial.shape[-1:]
@@ -68,8 +64,6 @@ class HiddenMarkov(Model):
         if name == "estimates" and symbols ** min(data.shape[-1], 64) > MAX_HISTORIES:
             longest = int(np.log(MAX_HISTORIES + 0.5) / np.log(symbols))
             raise TooLargeError(f"With {symbols} symbols, `estimates` is limited to {longest} steps. Pass fewer.")
-
-    def conditions(self) -> Iterator[Condition]:
         for name in ("transition", "emission", "initial"):
             yield abs(getattr(self, name).sum(axis=-1) - 1) < _ROUNDED, f"`{name}` must sum to 1 along its last axis."
         (name, data), size = self._data(), self.initial.shape[-1]
@@ -84,10 +78,9 @@ class HiddenMarkov(Model):
     def explain_failure(self) -> str:
         return f"These `{self._data()[0]}` have probability zero under the model, so nothing can be inferred from them."
 
-    def point(self, context: Context) -> tuple[Decomposition, Any]:
-        transition, emission, initial = (
-            x / x.sum(axis=-1, keepdims=True) for x in (self.transition, self.emission, self.initial)
-        )
+    def point(self, context: Context) -> Outcome:
+        tables = self.transition, self.emission, self.initial
+        transition, emission, initial = (x / x.sum(axis=-1, keepdims=True) for x in tables)
         values = jnp.arange(len(initial), dtype=initial.dtype) if self.values is None else self.values
         data = self._data()[1].astype(jnp.int32)
         possible: Any = True
@@ -101,5 +94,5 @@ class HiddenMarkov(Model):
             table = tuple(x[0] for x in emission_table(chances[-1:], emission, values))
             layout = Listed(2, (ZERO, ZERO, 0, 0))
         weight, mean, total, residual, *terms = table_terms(*table)
-        d = self.result(layout, _STORY, mean, total, residual, *terms, method="exact sums")
+        d = self.result(layout, _CAPTIONS, mean, total, residual, *terms, method="exact sums")
         return d, possible & (weight > 0)

@@ -5,16 +5,12 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax.numpy as jnp
 
+from jppv._base.names import distinct_names
+from jppv._protocol.domains import NON_NEGATIVE, REAL
+from jppv.extend import Captions, Context, Dense, Input, Model, Outcome, input_field
 from jppv_kernels.gaussian_block import bases, block_terms
 from jppv_kernels.semidefinite import is_covariance
 from jppv_kernels.whiten import factorise, matmul
-
-from .._decomposition import Decomposition
-from .._domains import NON_NEGATIVE, REAL
-from .._layout import Dense
-from .._model import Context, Input, Model, given
-from .._names import distinct_names
-from .._results import Story
 from ._blocks import block_sizes, check_covariance, check_square, require_room, slack
 
 
@@ -34,13 +30,13 @@ class LinearGaussian(Model):
     """
 
     noise: ClassVar[str] = "noise_sd"
-    features: Input = given(REAL, 1, kw_only=False)
-    covariance: Input | None = given(REAL, 2, kw_only=False, default=None)
-    noise_sd: Input = given(NON_NEGATIVE, kw_only=False, default=0)
+    features: Input = input_field(REAL, 1, kw_only=False)
+    covariance: Input | None = input_field(REAL, 2, kw_only=False, default=None)
+    noise_sd: Input = input_field(NON_NEGATIVE, kw_only=False, default=0)
     variables: tuple[str, ...] = eqx.field(static=True, default=())
     sizes: Any = eqx.field(static=True, default=None)
-    mean: Input = given(REAL, 1, kw_only=False, default=0)
-    scale_tril: Input | None = given(REAL, 2, default=None)
+    mean: Input = input_field(REAL, 1, kw_only=False, default=0)
+    scale_tril: Input | None = input_field(REAL, 2, default=None)
     slack: float = eqx.field(static=True, default=0.0, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
@@ -48,7 +44,7 @@ class LinearGaussian(Model):
         self.sizes, self.slack = block_sizes(self.variables, self.sizes), max(self.slack, slack(self.covariance))
         super().__post_init__()
 
-    def check(self) -> None:
+    def conditions(self) -> None:
         if (self.covariance is None) == (self.scale_tril is None):
             raise ValueError("Give exactly one of `covariance` and `scale_tril`.")
         length = sum(self.sizes)
@@ -66,7 +62,7 @@ class LinearGaussian(Model):
             check_covariance(self.covariance, self.slack)
         require_room(self.sizes)
 
-    def point(self, context: Context) -> tuple[Decomposition, Any]:
+    def point(self, context: Context) -> Outcome:
         factor: Any = self.scale_tril
         valid: Any = True
         if self.covariance is not None:
@@ -76,8 +72,5 @@ class LinearGaussian(Model):
         loading, residual = matmul(self.features, factor), jnp.zeros_like(self.noise_sd)
         mean = matmul(self.features, jnp.broadcast_to(self.mean, self.features.shape))
         terms = block_terms(bases(factor, self.sizes), loading)
-        story = Story.plain(self.variables)
-        total = jnp.sum(loading**2)
-        return self.result(
-            Dense(len(self.sizes)), story, mean, total, residual, *terms, method="Gaussian algebra"
-        ), valid
+        values, captions = (mean, jnp.sum(loading**2), residual, *terms), Captions.plain(self.variables)
+        return self.result(Dense(len(self.sizes)), captions, *values, method="Gaussian algebra"), valid

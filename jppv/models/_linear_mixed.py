@@ -1,22 +1,17 @@
 """Linear models with blocks of random effects."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 
+from jppv._base.names import distinct_names, require_keys
+from jppv._protocol.domains import POSITIVE, REAL, SPREAD, as_numbers
+from jppv.extend import Captions, Context, Dense, Evidence, Input, Model, Outcome, input_field
 from jppv_kernels.gaussian_block import bases, block_terms
 from jppv_kernels.linear_mixed import linear_mixed
 from jppv_kernels.whiten import matmul
-
-from .._decomposition import Decomposition
-from .._domains import POSITIVE, REAL, SPREAD, as_numbers
-from .._layout import Dense
-from .._model import Context, Input, Model, given
-from .._names import distinct_names, require_keys
-from .._results import Evidence, Story
 from ._blocks import block_sizes, require_room
 
 
@@ -49,11 +44,11 @@ class LinearMixed(Model):
     """
 
     blocks: tuple[str, ...] = eqx.field(static=True, kw_only=True)
-    design: Mapping[str, Input] = given(REAL, 2, by_name=True)
-    prior_sd: Mapping[str, Input] = given(SPREAD, by_name=True)
-    noise_sd: Input = given(POSITIVE)
-    y: Input = given(REAL, 1)
-    new: Mapping[str, Input] = given(REAL, 1, by_name=True)
+    design: Mapping[str, Input] = input_field(REAL, 2, by_name=True)
+    prior_sd: Mapping[str, Input] = input_field(SPREAD, by_name=True)
+    noise_sd: Input = input_field(POSITIVE)
+    y: Input = input_field(REAL, 1)
+    new: Mapping[str, Input] = input_field(REAL, 1, by_name=True)
 
     def __post_init__(self) -> None:
         self.blocks = distinct_names("blocks", self.blocks)
@@ -73,25 +68,21 @@ class LinearMixed(Model):
         widths = [design.shape[-1] if design.ndim > 1 else 1 for design in map(self.design.__getitem__, self.blocks)]
         return block_sizes(self.blocks, widths)
 
-    def check(self) -> None:
+    def conditions(self) -> None:
         for name in ("design", "prior_sd", "new"):
             require_keys(name, getattr(self, name), "block", self.blocks)
         for block, size in zip(self.blocks, self._sizes()):
             design, new = self.design[block].shape, self.new[block].shape
             if not design or design[-2:][:1] != self.y.shape[-1:]:
-                raise ValueError(
-                    f"`design.{block}` needs a row for each observation: it is {design}, `y` {self.y.shape}."
-                )
+                raise ValueError(f"`design.{block}` needs a row per observation: it is {design}, `y` {self.y.shape}.")
             if (new[-1:] or (1,)) != (size,):
                 raise ValueError(f"`new.{block}` must end in an axis of length {size}, as its design does; got {new}.")
         require_room(self._sizes())
 
     def explain_failure(self) -> str:
-        return (
-            "The data do not determine some effects, whose `prior_sd` is inf or too vague to compute with. Narrow it."
-        )
+        return "The data do not determine some effects, whose `prior_sd` is inf or too vague. Narrow it."
 
-    def point(self, context: Context) -> tuple[Decomposition, Any]:
+    def point(self, context: Context) -> Outcome:
         sizes = self._sizes()
         design = jnp.hstack([self.design[block].reshape(len(self.y), size) for block, size in zip(self.blocks, sizes)])
         spreads = jnp.concatenate([jnp.full(size, self.prior_sd[block]) for block, size in zip(self.blocks, sizes)])
@@ -100,9 +91,9 @@ class LinearMixed(Model):
         loading, residual = matmul(row, posterior.factor), self.noise_sd**2
         whole = (matmul(row, posterior.mean), jnp.sum(loading**2) + residual, residual)
         terms = block_terms(bases(posterior.factor, sizes, definite=True), loading)
-        d = self.result(Dense(len(sizes)), Story.plain(self.blocks), *whole, *terms, method="Gaussian algebra")
-        if context.evidence:
-            d = dataclasses.replace(d, evidence=Evidence(posterior.log_evidence, "a regression's responses", (self.y,)))
+        evidence = Evidence(posterior.log_evidence, "a regression's responses", (self.y,))
+        captions = Captions.plain(self.blocks)
+        d = self.result(Dense(len(sizes)), captions, *whole, *terms, method="Gaussian algebra", evidence=evidence)
         # Vague priors on confounded blocks give huge spreads that cancel in the prediction, and take digits with them.
         rounding = float(jnp.finfo(row.dtype).eps) ** (2 / 3) * matmul(abs(row), abs(posterior.factor)).max()
         return d, posterior.proper & (rounding <= abs(loading).max())

@@ -1,9 +1,10 @@
 """An average of models, arranged by one or more factors."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import combinations
-from typing import Any
+from operator import is_
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -11,43 +12,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jppv._base.labels import Labels
+from jppv._base.limits import TooLargeError
+from jppv._base.names import distinct_names
+from jppv._execute import evaluate, pinned
+from jppv._protocol import Inputs, Varying, future_data, inputs_of, needs_fit, substitute, validate
+from jppv._protocol.domains import NON_NEGATIVE
+from jppv._protocol.graph import DATA, Graph, Y, arrows
+from jppv._result import Decomposition, Term, edges
+from jppv._verbs.decompose import decompose
+from jppv.extend import ZERO, Captions, Conditions, Context, Dense, Input, Listed, Model, Outcome, input_field
 from jppv_kernels.model_average import model_average
-from jppv_kernels.pointwise import map_points, window
-
-from .._decompose import decompose
-from .._decomposition import Decomposition
-from .._domains import NON_NEGATIVE, as_numbers
-from .._evaluate import evaluate, with_labels
-from .._graph import DATA, Graph, Y, arrows
-from .._labels import Labels, is_labelled
-from .._layout import ZERO, Dense, Listed, edges
-from .._limits import TooLargeError
-from .._model import Condition, Context, Input, Model, Request, Spec, Varying, given
-from .._names import distinct_names
-from .._results import Story, Term
+from jppv_kernels.pointwise import map_points, on_axes
+from ._average_inputs import TABLES, AverageInputs, cells, joined, routes_to
 from ._table import require_table
 
 PARAMETERS = "parameters"
 _MAX_FACTORS = 10
-
-
-def _cells(name: str, grid: Any, depth: int, at: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """The entries of nested sequences or mappings, each with its labels. A tuple as a key is several labels.
-
-    An entry of None may stand for a whole level, and then has fewer labels.
-    """
-    nested = isinstance(grid, Mapping | list | tuple) or getattr(grid, "ndim", 0) > 0
-    if grid is None or (len(at) == depth and not nested):
-        yield at, grid
-    elif len(at) >= depth or not nested:
-        raise ValueError(f"`{name}` must be nested {depth} deep, one level for each of the variables.")
-    else:
-        for key, entry in grid.items() if isinstance(grid, Mapping) else enumerate(grid):
-            yield from _cells(name, entry, depth, (*at, *key) if isinstance(key, tuple) else (*at, key))
-
-
-def _joined(labels: tuple[Any, ...]) -> str:
-    return ".".join(map(str, labels))
 
 
 class ModelAverage(Model):
@@ -68,10 +49,11 @@ class ModelAverage(Model):
     [0.25  0.125]
     """
 
-    models: Any = given(None, None, kw_only=False)
+    _inputs: ClassVar[type[Inputs]] = AverageInputs
+    models: Any = input_field(None, None, kw_only=False)
     variables: tuple[str, ...] = eqx.field(static=True)  # type: ignore[misc]
-    prior: Input | None = given(NON_NEGATIVE, None, default=None)
-    weights: Input | None = given(NON_NEGATIVE, None, default=None)
+    prior: Input | None = input_field(NON_NEGATIVE, None, default=None)
+    weights: Input | None = input_field(NON_NEGATIVE, None, default=None)
     # Worked out from `models`: each member's name and place, and the number of levels of each factor.
     cells: tuple[tuple[str, tuple[int, ...]], ...] = eqx.field(static=True, kw_only=True, default=(), repr=False)
     levels: tuple[int, ...] = eqx.field(static=True, kw_only=True, default=(), repr=False)
@@ -82,86 +64,32 @@ class ModelAverage(Model):
             raise ValueError(f"`variables` names only the factors; {PARAMETERS!r} is added to them.")
         if len(self.factors) > _MAX_FACTORS:
             raise TooLargeError(f"An average has at most {_MAX_FACTORS} factors. Merge some into one.")
-        entries = list(_cells("models", self.models, len(self.factors)))
+        entries = list(cells("models", self.models, len(self.factors)))
         members = {at: member for at, member in entries if member is not None}
         if not members or not all(isinstance(member, Model) for member in members.values()):
             raise ValueError("`models` must hold one or more jppv models, and nothing else but None for an empty cell.")
         # Empty cells count too, so that an array of weights lines up with the grid as it was written.
         labels = [list(dict.fromkeys(at[i] for at, _ in entries if i < len(at))) for i in range(len(self.factors))]
-        self.models = {_joined(at): member for at, member in members.items()}
+        self.models = {joined(at): member for at, member in members.items()}
         if len(self.models) < len(members):
             raise ValueError("Two cells of `models` have labels that read the same once joined by dots. Rename one.")
         places = (tuple(column.index(label) for column, label in zip(labels, at)) for at in members)
         self.cells, self.levels = tuple(zip(self.models, places)), tuple(map(len, labels))
-        self.prior, self.weights = self._table("prior", self.prior), self._table("weights", self.weights)
+        self.prior, self.weights = (inputs_of(self).convert(name, getattr(self, name)) for name in TABLES)
         self.labels = next((m.labels for m in members.values() if m.labels.dims), Labels())
-        self.validate()
-
-    def _table(self, name: str, grid: Any) -> Any:
-        """A number for each member, as an array over the factors' levels. Whatever has labels is read by them."""
-        if is_labelled(grid):
-            if set(grid.dims) != set(self.factors):
-                raise ValueError(f"`{name}` must have the dimensions {self.factors}; got {grid.dims}.")
-            grid = grid.transpose(*self.factors).to_series()
-        if hasattr(grid, "to_dict"):
-            grid = grid.to_dict("index") if grid.ndim == 2 else grid.to_dict()
-        if not isinstance(grid, Mapping):
-            filled = jax.tree.map(lambda x: 0.0 if x is None else x, grid, is_leaf=lambda x: x is None)
-            return None if grid is None else as_numbers(name, filled)
-        entries = {_joined(at): value for at, value in _cells(name, grid, len(self.factors))}
-        for label in self.models.keys() - entries.keys():
-            raise ValueError(f"`{name}` must have the labels of `models`, but has no entry for {label}.")
-        by_place = {place: entries[label] for label, place in self.cells}
-        return as_numbers(name, [by_place.get(at, 0.0) for at in np.ndindex(*self.levels)]).reshape(self.levels)
+        validate(self)
 
     @property
     def factors(self) -> tuple[str, ...]:
         """The variables by which the models are arranged."""
         return self.variables[:-1]
 
-    def _holders(self, name: str) -> list[str]:
-        """The members that have an input with this bare name."""
-        own = name.partition(".")[0] in self.roots()
-        return [] if own else [label for label, member in self.models.items() if name in member.inputs()]
-
-    def inputs(self) -> dict[str, Any]:
-        found = [(label, *pair) for label, member in self.models.items() for pair in member.inputs().items()]
-        full = {f"models.{label}.{name}": value for label, name, value in found}
-        return {name: value for _, name, value in found} | super().inputs() | full
-
-    def _holder(self, name: str) -> tuple[Model, str] | None:
-        """The member that a full name lies in, with its own name for it."""
-        found = ((member, name.removeprefix(f"models.{label}.")) for label, member in self.models.items())
-        return next(((member, own) for member, own in found if own != name and own in member.inputs()), None)
-
-    def sources(self, name: str) -> dict[str, tuple[int, ...]]:
-        reached = ((label, own) for label in self.models for own in self._routes(label, [name]).values())
-        found = {
-            f"models.{label}.{inner}": shape
-            for label, own in reached
-            for inner, shape in self.models[label].sources(own).items()
-        }
-        return found or super().sources(name)
-
-    def takes(self, name: str, value: Any) -> bool:
-        return all(
-            member.takes(own, value)
-            for label, member in self.models.items()
-            for own in self._routes(label, [name]).values()
-        )
-
-    def is_index(self, name: str) -> bool:
-        return (held := self._holder(name)) is not None and held[0].is_index(held[1])
-
-    def most_observations(self) -> float:
-        return min(member.most_observations() for member in self.models.values())
-
     def future_data(self, key: Array, n: Array) -> dict[str, Array]:
         keys, weighed = jax.random.split(key), self.weights is None
         members = [self.models[label] for label, _ in self.cells]
         logs = [evaluate(member, key, n.dtype, True)[0].evidence.log if weighed else 0 * n for member in members]  # type: ignore[union-attr]
         pick = jax.random.categorical(keys[0], jnp.stack(logs) + jnp.log(self._prior(n.dtype)))
-        drawn = [member.future_data(keys[1], n) for member in members]
+        drawn = [future_data(member, keys[1], n) for member in members]
         if len({tuple(data) for data in drawn}) > 1:
             raise ValueError("The members summarise their data in different ways. Pass a function as `future`.")
         return jax.tree.map(lambda *each: jnp.stack(each)[pick], *drawn)
@@ -171,49 +99,17 @@ class ModelAverage(Model):
         table = self.prior if self.weights is None else self.weights
         return jnp.broadcast_to(jnp.asarray(1 if table is None else table, dtype), self.levels)[self._places()]
 
-    def spec(self, name: str) -> Spec:
-        return super().spec(name) if name in ("prior", "weights") else Spec(None, None)
-
-    def convert(self, name: str, value: Any) -> Any:
-        if name in ("prior", "weights"):
-            return self._table(name, value)
-        held = self._holder(name)
-        return as_numbers(name, value) if held is None else held[0].convert(held[1], value)
-
-    def replace(self, changes: Mapping[str, Any], **fields: Any) -> "ModelAverage":
-        members = {
-            label: member.replace({own: changes[name] for name, own in self._routes(label, list(changes)).items()})
-            for label, member in self.models.items()
-        }
-        tables = {name: changes[name] for name in ("prior", "weights") if name in changes}
-        return super().replace(tables, models=members, **fields)
-
-    def nodes(self) -> Iterator[tuple[str, Any, Any, bool]]:
-        for name in ("prior", "weights"):
-            yield name, getattr(self, name), None, getattr(self, name) is not None
-        for label, member in self.models.items():
-            yield from ((f"models.{label}.{name}", value, None, leaf) for name, value, _, leaf in member.nodes())
-
-    def check(self) -> None:
+    def conditions(self) -> Conditions:
         require_table(self.levels)
         if self.prior is not None and self.weights is not None:
             raise ValueError("Give `prior`, to be updated by the evidence, or final `weights`, but not both.")
-        for name, table in (("prior", self.prior), ("weights", self.weights)):
-            if table is not None and table.shape not in ((), self.levels):
+        for name in TABLES:
+            if (table := getattr(self, name)) is None:
+                continue
+            if table.shape not in ((), self.levels):
                 raise ValueError(f"`{name}` must have the shape of `models`, {self.levels}; got {table.shape}.")
-
-    def conditions(self) -> Iterator[Condition]:
-        for name, table in (("prior", self.prior), ("weights", self.weights)):
-            if table is not None:
-                yield (
-                    (table[self._places()] if table.ndim else table).sum() > 0,
-                    f"`{name}` must be positive for some model.",
-                )
-
-    def validate(self) -> None:
-        super().validate()
-        for member in self.models.values():
-            member.validate()
+            used = table[self._places()] if table.ndim else table
+            yield used.sum() > 0, f"`{name}` must be positive for some model."
 
     def _places(self) -> tuple[np.ndarray, ...]:
         return tuple(np.transpose([place for _, place in self.cells]))
@@ -223,38 +119,31 @@ class ModelAverage(Model):
         for i, name in enumerate(self.factors):
             for size in range(len(self.factors)):
                 for known in combinations((j for j in range(len(self.factors)) if j != i), size):
-                    if len({window(known, at) for at in places}) == len({window((*known, i), at) for at in places}):
-                        facts.append((Term(name, window(known, self.factors)), f"the grid then leaves one {name}"))
+                    if len({on_axes(known, at) for at in places}) == len({on_axes((*known, i), at) for at in places}):
+                        facts.append((Term(name, on_axes(known, self.factors)), f"the grid then leaves one {name}"))
         return Graph((*arrows(self.factors, DATA, PARAMETERS), *arrows([PARAMETERS], DATA, Y)), facts=tuple(facts))
 
-    @property
-    def fits(self) -> bool:
-        return any(member.fits for member in self.models.values())
+    def pinned(self, dtype: np.dtype) -> Self:
+        members = {label: pinned(member, dtype) for label, member in self.models.items()}
+        return self if all(map(is_, members.values(), self.models.values())) else substitute(self, {}, models=members)
 
-    def _routes(self, label: str, names: Sequence[str]) -> dict[str, str]:
-        """Those of these inputs that reach a member, with its own names for them."""
-        prefix = f"models.{label}."
-        shared = {name: name for name in names if label in self._holders(name)}
-        return shared | {name: name.removeprefix(prefix) for name in names if name.startswith(prefix)}
+    def needs_fit(self) -> bool:
+        return any(map(needs_fit, self.models.values()))
 
-    def solved(self, request: Request) -> "ModelAverage":
-        context, varying, members = request.context, request.varying, dict(self.models)
-        key = jax.random.key(0) if context.key is None else context.key
+    def fit(self, context: Context, varying: Varying, wrt: tuple[str, ...]) -> Self:
+        key, members = jax.random.key(0) if context.key is None else context.key, dict(self.models)
         for number, (label, member) in enumerate(self.models.items()):
-            if member.fits:
-                routes = self._routes(label, varying.names)
+            if needs_fit(member):
+                routes = routes_to(label, member, varying.names)
                 picks = tuple(map(varying.names.index, routes))
-                own = Varying(
-                    tuple(routes.values()), window(picks, varying.arrays), window(picks, varying.axes), varying.shape
-                )
+                arrays, axes = on_axes(picks, varying.arrays), on_axes(picks, varying.axes)
+                own = Varying(tuple(routes.values()), arrays, axes, varying.shape)
                 inner = Context(jax.random.fold_in(key, number), context.dtype, self.weights is None)
                 try:
-                    members[label] = member.solved(
-                        Request(inner, own, tuple(self._routes(label, request.wrt).values()))
-                    )
+                    members[label] = member.fit(inner, own, tuple(routes_to(label, member, wrt).values()))
                 except ValueError as error:
                     raise ValueError(f"In the member {label}: {error}") from None
-        return Model.replace(self, {}, models=members)
+        return substitute(self, {}, models=members)
 
     def explain_failure(self) -> str:
         for label, member in self.models.items():
@@ -267,13 +156,11 @@ class ModelAverage(Model):
             "those data are possible. Otherwise give `weights`."
         )
 
-    def point(self, context: Context) -> tuple[Decomposition, Any]:
+    def point(self, context: Context) -> Outcome:
         weighed = self.weights is None
         if context.evidence and not weighed:
             raise ValueError("An average with given `weights` supplies no evidence. Give the outer one `weights` too.")
-        members, valids = zip(
-            *(evaluate(self.models[label], context.key, context.dtype, weighed) for label, _ in self.cells)
-        )
+        members, valids = zip(*(evaluate(self.models[label], *context[:2], weighed) for label, _ in self.cells))
         batch = _common_batch(members)
         log_evidence = [d.evidence.log if weighed else jnp.zeros_like(d.total) for d in members]
         stacked = _stacked([(log, d.mean, d.residual, d.explained()) for log, d in zip(log_evidence, members)], batch)
@@ -285,22 +172,21 @@ class ModelAverage(Model):
                 return model_average(self.levels, self._places(), prior, *summary)
 
             log, *values = combine(summary)
-            d = self.result(self._layout(), self._story(), *values, method="a weighted average of models")
+            d = self.result(self._layout(), self._captions(), *values, method="a weighted average of models")
             if not ways:
                 return d, log, None
             log_moved, *moved = jax.vmap(lambda step: jax.jvp(combine, (summary,), (step,))[1])(deviations)
             return dataclasses.replace(d, deviations=jnp.column_stack(moved)), log, log_moved
 
-        d, log, log_moved = map_points(
-            average, self._prior(context.dtype), [stacked, deviations], [tuple(range(len(batch)))] * 2, batch
-        )
+        axes = [tuple(range(len(batch)))] * 2
+        d, log, log_moved = map_points(average, self._prior(context.dtype), [stacked, deviations], axes, batch)
         valid = jnp.isfinite(log) & jnp.all(jnp.isfinite(stacked[..., 0, :]), axis=-1)
         for member in (*valids, *(_same_data(members) if weighed else ())):
             valid &= jnp.broadcast_to(member, batch)
         d = dataclasses.replace(d, measures=_worst(members, batch))
         if context.evidence:
             d = dataclasses.replace(d, evidence=dataclasses.replace(members[0].evidence, log=log, deviations=log_moved))
-        return with_labels(d, next((m.labels for m in members if m.labels.dims), d.labels)), valid
+        return d.with_labels(next((m.labels for m in members if m.labels.dims), d.labels)), valid
 
     def _layout(self) -> Listed:
         k = len(self.factors)
@@ -309,11 +195,10 @@ class ModelAverage(Model):
         columns = np.where(variable == k, (k << (k - 1)) + known, Dense(k).column(variable, known))
         return Listed(k + 1, tuple(np.where(known >> k, ZERO, columns).ravel().tolist()))
 
-    def _story(self) -> Story:
+    def _captions(self) -> Captions:
         steps = ((name, f"not knowing which {name} is right") for name in self.factors)
-        return Story.of(
-            *steps, (PARAMETERS, "not knowing a model's own parameters"), residual="noise within the models"
-        )
+        last = (PARAMETERS, "not knowing a model's own parameters")
+        return Captions.of(*steps, last, residual="noise within the models")
 
 
 def _stacked(rows: Sequence[Sequence[Array]], shape: tuple[int, ...]) -> Array:
@@ -334,12 +219,9 @@ def _deviations(d: Decomposition, ways: int) -> tuple[Array, ...]:
 def _worst(members: Sequence[Decomposition], batch: tuple[int, ...]) -> dict[str, Array]:
     """What the members measured of their own errors."""
     combine: dict[str, Any] = {"ess": jnp.min, "draws": jnp.sum, "divergences": jnp.sum}
-    return {
-        name: combine.get(name, jnp.max)(
-            jnp.stack([jnp.broadcast_to(d.measures[name], batch) for d in members if name in d.measures]), axis=0
-        )
-        for name in sorted({name for d in members for name in d.measures} - {"anchor"})
-    }
+    names = sorted({name for d in members for name in d.measures} - {"anchor"})
+    each = {name: [jnp.broadcast_to(d.measures[name], batch) for d in members if name in d.measures] for name in names}
+    return {name: combine.get(name, jnp.max)(jnp.stack(values), axis=0) for name, values in each.items()}
 
 
 def _common_batch(members: Sequence[Decomposition]) -> tuple[int, ...]:
@@ -355,15 +237,13 @@ def _same_data(members: Sequence[Decomposition]) -> Iterator[Array]:
     if len(kinds := {e.kind for e in evidence}) > 1:
         listed = " and for ".join(sorted(map(str, kinds)))
         raise ValueError(
-            f"Evidence for {listed} cannot be compared. Build the members from the same data, or give `weights`."
+            f"Evidence for {listed} cannot be compared. Give the members the same data, or give `weights`."
         )
     rank = members[0].total.ndim
     for other, d in zip(others, members[1:]):
         for ours, theirs in zip(first.data, other.data):
             core = ours.shape[rank:]
             if core != theirs.shape[d.total.ndim :]:
-                raise ValueError(
-                    "The members have data of different lengths. Give them the same data, or give `weights`."
-                )
+                raise ValueError("The members have data of different lengths. Give them the same, or give `weights`.")
             ours, theirs = (jnp.broadcast_to(x, np.broadcast_shapes(ours.shape, theirs.shape)) for x in (ours, theirs))
             yield jnp.all(jnp.isclose(ours, theirs, rtol=1e-6, atol=0), axis=tuple(range(-len(core), 0)))

@@ -1,23 +1,14 @@
 """A normal mean with known noise."""
 
-from typing import Any, ClassVar
-
-from jax import Array
-
-from jppv_kernels import future
+from jppv._protocol.domains import NON_NEGATIVE, POSITIVE, REAL, SPREAD
+from jppv.extend import Captions, Context, Dense, Input, Outcome, input_field
 from jppv_kernels.normal_hierarchy import normal_hierarchy
+from ._summaries import KnownNoise
 
-from .._decomposition import Decomposition
-from .._domains import NON_NEGATIVE, POSITIVE, REAL, SPREAD
-from .._layout import Dense
-from .._model import Context, Input, given
-from .._results import Evidence, Story
-from ._summaries import Summarised, normal_evidence
-
-_STORY = Story.of(("mu", "not knowing the mean"), residual="noise in a new observation")
+_CAPTIONS = Captions.of(("mu", "not knowing the mean"), residual="noise in a new observation")
 
 
-class Normal(Summarised):
+class Normal(KnownNoise):
     """Y ~ N(mu, noise_sd^2) with mu ~ N(prior_mean, prior_sd^2), after n observations with mean ybar.
 
     T(mu) = 1 / (n / noise_sd^2 + 1 / prior_sd^2), and the residual is noise_sd^2.
@@ -27,21 +18,17 @@ class Normal(Summarised):
     0.25
     """
 
-    variables: ClassVar[tuple[str, ...]] = ("mu",)
-    prior_mean: Input = given(REAL)
-    prior_sd: Input = given(SPREAD)
-    noise_sd: Input = given(POSITIVE)
-    n: Input = given(NON_NEGATIVE)
-    ybar: Input = given(REAL)
-    yvar: Input | None = given(NON_NEGATIVE, default=None)  # only the evidence depends on it
+    variables = ("mu",)
+    prior_mean: Input = input_field(REAL)
+    prior_sd: Input = input_field(SPREAD)
+    noise_sd: Input = input_field(POSITIVE)
+    n: Input = input_field(NON_NEGATIVE)
+    ybar: Input = input_field(REAL)
+    yvar: Input | None = input_field(NON_NEGATIVE, default=None)  # only the evidence depends on it
 
-    def evidence(self) -> Evidence:
-        return normal_evidence(self, self.prior_sd**2)
+    def _prior_variance(self) -> Input:
+        return self.prior_sd**2
 
-    def future_data(self, key: Array, n: Array) -> dict[str, Array]:
-        prior = (self.prior_mean, self.prior_sd**2)
-        return {"ybar": future.normal(key, prior, self.noise_sd**2, self.n, self.ybar, n - self.n)[0]}
-
-    def point(self, context: Context) -> tuple[Decomposition, Any]:
+    def point(self, context: Context) -> Outcome:
         *whole, terms = normal_hierarchy([self.prior_sd], self.prior_mean, self.noise_sd, self.n, self.ybar)
-        return self.result(Dense(1), _STORY, *whole, *terms), True
+        return self.result(Dense(1), _CAPTIONS, *whole, *terms), True

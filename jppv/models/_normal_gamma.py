@@ -1,22 +1,17 @@
 """A normal mean and precision with their conjugate prior."""
 
-from typing import Any, ClassVar
-
 import jax
 from jax import Array
 
+from jppv._protocol.domains import NON_NEGATIVE, POSITIVE, REAL
+from jppv._protocol.graph import DATA, Graph, Y, arrows
+from jppv._result import Term
+from jppv.extend import ZERO, Captions, Context, Evidence, Input, Listed, Outcome, input_field
 from jppv_kernels import evidence, future
 from jppv_kernels.normal_gamma import normal_gamma
-
-from .._decomposition import Decomposition
-from .._domains import NON_NEGATIVE, POSITIVE, REAL
-from .._graph import DATA, Graph, Y, arrows
-from .._layout import ZERO, Listed
-from .._model import Context, Input, given
-from .._results import Evidence, Story, Term
 from ._summaries import NORMAL_DATA, Summarised
 
-_STORY = Story.of(
+_CAPTIONS = Captions.of(
     ("precision", "not knowing the noise's precision (it does not move the mean)"),
     ("mu", "not knowing the mean"),
     residual="noise in a new observation",
@@ -37,14 +32,14 @@ class NormalGamma(Summarised):
     [0.  0.5]
     """
 
-    variables: ClassVar[tuple[str, ...]] = ("mu", "precision")
-    prior_mean: Input = given(REAL)
-    prior_count: Input = given(POSITIVE)
-    prior_shape: Input = given(POSITIVE)
-    prior_rate: Input = given(POSITIVE)
-    n: Input = given(NON_NEGATIVE)
-    ybar: Input = given(REAL)
-    yvar: Input = given(NON_NEGATIVE)
+    variables = ("mu", "precision")
+    prior_mean: Input = input_field(REAL)
+    prior_count: Input = input_field(POSITIVE)
+    prior_shape: Input = input_field(POSITIVE)
+    prior_rate: Input = input_field(POSITIVE)
+    n: Input = input_field(NON_NEGATIVE)
+    ybar: Input = input_field(REAL)
+    yvar: Input = input_field(NON_NEGATIVE)
 
     def evidence(self) -> Evidence:
         data = (self.n, self.ybar, self.yvar)
@@ -62,6 +57,6 @@ class NormalGamma(Summarised):
         prior = (self.prior_mean, noise / self.prior_count)
         return future.normal_with_spread(keys[1], prior, noise, self.n, self.ybar, self.yvar, n - self.n)
 
-    def point(self, context: Context) -> tuple[Decomposition, Any]:
+    def point(self, context: Context) -> Outcome:
         prior = (self.prior_mean, self.prior_count, self.prior_shape, self.prior_rate)
-        return self.result(_LAYOUT, _STORY, *normal_gamma(*prior, self.n, self.ybar, self.yvar)), True
+        return self.result(_LAYOUT, _CAPTIONS, *normal_gamma(*prior, self.n, self.ybar, self.yvar)), True

@@ -1,27 +1,21 @@
 """Normal means, each about the next."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any
 
 import equinox as eqx
 import numpy as np
-from jax import Array
 
-from jppv_kernels import future
+from jppv._base.names import distinct_names, require_keys
+from jppv._protocol.domains import NON_NEGATIVE, POSITIVE, REAL, SPREAD
+from jppv._protocol.graph import DATA, Graph, Y, arrows
+from jppv._result import Chain
+from jppv.extend import Captions, Conditions, Context, Input, Outcome, input_field
 from jppv_kernels.normal_hierarchy import normal_hierarchy
-
-from .._decomposition import Decomposition
-from .._domains import NON_NEGATIVE, POSITIVE, REAL, SPREAD
-from .._graph import DATA, Graph, Y, arrows
-from .._layout import Chain
-from .._model import Condition, Context, Input, given
-from .._names import distinct_names, require_keys
-from .._results import Evidence, Story
-from ._summaries import Summarised, normal_evidence
+from ._summaries import KnownNoise
 
 
-class NormalHierarchy(Summarised):
+class NormalHierarchy(KnownNoise):
     """A chain of normal means above normal data, of any depth, after n observations with mean ybar.
 
     `levels` runs from the data upward: Y ~ N(levels[0], noise_sd^2), each level is normal about the next with the
@@ -36,12 +30,12 @@ class NormalHierarchy(Summarised):
     """
 
     levels: tuple[str, ...] = eqx.field(static=True, kw_only=True)
-    level_sd: Mapping[str, Input] = given(SPREAD, by_name=True)
-    prior_mean: Input = given(REAL)
-    noise_sd: Input = given(POSITIVE)
-    n: Input = given(NON_NEGATIVE)
-    ybar: Input = given(REAL)
-    yvar: Input | None = given(NON_NEGATIVE, default=None)  # only the evidence depends on it
+    level_sd: Mapping[str, Input] = input_field(SPREAD, by_name=True)
+    prior_mean: Input = input_field(REAL)
+    noise_sd: Input = input_field(POSITIVE)
+    n: Input = input_field(NON_NEGATIVE)
+    ybar: Input = input_field(REAL)
+    yvar: Input | None = input_field(NON_NEGATIVE, default=None)  # only the evidence depends on it
 
     def __post_init__(self) -> None:
         self.levels = distinct_names("levels", self.levels)
@@ -52,29 +46,22 @@ class NormalHierarchy(Summarised):
         """The levels, from the data upward."""
         return self.levels
 
-    def check(self) -> None:
+    def conditions(self) -> Conditions:
         require_keys("level_sd", self.level_sd, "level", self.variables)
-
-    def conditions(self) -> Iterator[Condition]:
         for name in self.variables[:-1]:
             yield self.level_sd[name] < np.inf, f"`level_sd.{name}` must be finite. Only the top level may be flat."
 
-    def evidence(self) -> Evidence:
-        return normal_evidence(self, sum(sd**2 for sd in self.level_sd.values()))
+    def _prior_variance(self) -> Input:
+        return sum(sd**2 for sd in self.level_sd.values())
 
     def graph(self) -> Graph:
         return Graph((*pairwise(self.variables[::-1]), *arrows(self.variables[:1], DATA, Y)))
 
-    def future_data(self, key: Array, n: Array) -> dict[str, Array]:
-        prior: Any = (self.prior_mean, sum(sd**2 for sd in self.level_sd.values()))
-        return {"ybar": future.normal(key, prior, self.noise_sd**2, self.n, self.ybar, n - self.n)[0]}
-
-    def point(self, context: Context) -> tuple[Decomposition, Any]:
+    def point(self, context: Context) -> Outcome:
         levels = self.variables
         spreads = [self.level_sd[name] for name in levels]
         *whole, terms = normal_hierarchy(spreads, self.prior_mean, self.noise_sd, self.n, self.ybar)
-        steps = [
-            (name, f"{name}'s spread about {above}, as far as the data leave it") for name, above in pairwise(levels)
-        ]
-        story = Story.of((levels[-1], f"not knowing {levels[-1]}"), *steps[::-1], residual="noise in a new observation")
-        return self.result(Chain(len(levels)), story, *whole, *terms), True
+        steps = [(name, f"{name}'s spread about {up}, as far as the data leave it") for name, up in pairwise(levels)]
+        top = (levels[-1], f"not knowing {levels[-1]}")
+        captions = Captions.of(top, *steps[::-1], residual="noise in a new observation")
+        return self.result(Chain(len(levels)), captions, *whole, *terms), True

@@ -1,30 +1,27 @@
 """The normal hierarchical model for groups with known standard errors."""
 
-import dataclasses
-from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jppv._base.closures import is_library
+from jppv._execute import pin
+from jppv._protocol import priors, substitute
+from jppv._protocol.domains import INDEX, NON_NEGATIVE, POSITIVE, POSITIVE_SPREAD, PRIOR, REAL
+from jppv._protocol.graph import DATA, Graph, Y, arrows
+from jppv._result import Term
+from jppv.extend import ZERO, Captions, Conditions, Context, Evidence, Input, Listed, Model, Outcome, input_field
 from jppv_kernels import future
 from jppv_kernels.partial_pooling import partial_pooling
 from jppv_kernels.ratios import posterior_mean, posterior_variance
 
-from .. import _priors
-from .._decomposition import Decomposition
-from .._domains import INDEX, NON_NEGATIVE, POSITIVE, POSITIVE_SPREAD, PRIOR, REAL
-from .._graph import DATA, Graph, Y, arrows
-from .._layout import ZERO, Listed
-from .._model import Condition, Context, Input, Model, given
-from .._results import Evidence, Story, Term
-
 _SHARED = (("mu", "not knowing the population's mean"), ("tau", "not knowing how much groups differ"))
 _NOISE = "sampling error of the new measurement"
-_CURRENT = Story.of(*_SHARED, ("theta", "this group's own effect, as far as its data leave it"), residual=_NOISE)
-_NEW = Story.of(*_SHARED, ("theta", "the spread between groups"), residual=_NOISE)
+_CURRENT = Captions.of(*_SHARED, ("theta", "this group's own effect, as far as its data leave it"), residual=_NOISE)
+_NEW = Captions.of(*_SHARED, ("theta", "the spread between groups"), residual=_NOISE)
 # theta fixes the predictive mean, and so does mu for a new group as far as tau is concerned.
 _CURRENT_LAYOUT = Listed(3, (0, 1, ZERO, ZERO, 2, 7, ZERO, ZERO, 3, 4, 5, 6))
 _NEW_LAYOUT = Listed(3, (0, 1, ZERO, ZERO, 2, ZERO, ZERO, ZERO, 3, 4, 5, 6))
@@ -32,8 +29,12 @@ _NEW_LAYOUT = Listed(3, (0, 1, ZERO, ZERO, 2, ZERO, ZERO, ZERO, 3, 4, 5, 6))
 
 def _log_prob(prior: Any, tau: Array) -> Array:
     # The kernel stays inside the support, up to rounding, so NumPyro's own checks could only do harm.
-    with _priors.lenient():
+    with priors.lenient():
         return prior.log_prob(tau)
+
+
+def _prior_methods(_: Any, prior: Any, tau: Array) -> Any:
+    return _log_prob(prior, tau), priors.support(prior), priors.components(prior)
 
 
 class PartialPooling(Model):
@@ -54,34 +55,32 @@ class PartialPooling(Model):
     [11.01  0.   23.31]
     """
 
-    variables: ClassVar[tuple[str, ...]] = ("mu", "tau", "theta")
+    variables = ("mu", "tau", "theta")
     noise: ClassVar[str] = "se_new"
-    y: Input = given(REAL, 1)
-    se: Input = given(POSITIVE, 1)
-    prior_mean: Input = given(REAL)
-    prior_sd: Input = given(POSITIVE_SPREAD)
-    tau_prior: Any = given(PRIOR)
-    group: Input | None = given(INDEX, default=None)
-    se_new: Input = given(NON_NEGATIVE, default=0)
-    n: Input = given(NON_NEGATIVE, default=1)
+    y: Input = input_field(REAL, 1)
+    se: Input = input_field(POSITIVE, 1)
+    prior_mean: Input = input_field(REAL)
+    prior_sd: Input = input_field(POSITIVE_SPREAD)
+    tau_prior: Any = input_field(PRIOR)
+    group: Input | None = input_field(INDEX, default=None)
+    se_new: Input = input_field(NON_NEGATIVE, default=0)
+    n: Input = input_field(NON_NEGATIVE, default=1)
 
-    def check(self) -> None:
+    def conditions(self) -> Conditions:
         prior = self.tau_prior
-        if not _priors.is_distribution(prior) or prior.event_shape or prior.support.is_discrete:
+        if not priors.is_distribution(prior) or prior.event_shape or prior.support.is_discrete:
             raise ValueError(
                 "`tau_prior` must be a continuous NumPyro distribution for one number, such as "
                 f'numpyro.distributions.HalfCauchy(5.0), or in a config {{ family = "HalfCauchy", scale = 5 }}; '
                 f"got {prior!r:.80}."
             )
-        if prior.batch_shape and not _priors.parameters(prior):
+        if prior.batch_shape and not priors.parameters(prior):
             raise ValueError(f"`tau_prior` cannot be a batch of {type(prior).__name__}. Use a labelled axis of a grid.")
         if self.y.shape[-1:] in ((), (0,)):
             raise ValueError(f"`y` must have one or more groups along its last axis; got shape {self.y.shape}.")
         if self.se.shape[-1:] not in ((), (1,), self.y.shape[-1:]):
             raise ValueError(f"`y` has {self.y.shape[-1]} groups but `se` has {self.se.shape[-1]}. Give one for each.")
-
-    def conditions(self) -> Iterator[Condition]:
-        low, high = _priors.support(self.tau_prior)
+        low, high = priors.support(self.tau_prior)
         yield low >= 0, "`tau_prior` must have no mass below zero. Use a half-, folded or truncated distribution."
         yield high is None or high > low, "`tau_prior`'s upper bound must be above its lower bound."
         yield (self.n > 0) | (self.prior_sd < np.inf), "With `n` = 0 and `prior_sd` = inf the posterior is improper."
@@ -96,6 +95,11 @@ class PartialPooling(Model):
             "groups), or `tau_prior` has jumps or spikes. Use a proper, smooth `tau_prior`."
         )
 
+    def pinned(self, dtype: np.dtype) -> Self:
+        if is_library(type(prior := self.tau_prior).__module__) and priors.parameters(prior):
+            return self
+        return substitute(self, {}, _behaviour=pin(self._behaviour, _prior_methods, prior, np.ones((), dtype)))
+
     def graph(self) -> Graph:
         edges = (*arrows(("mu", "tau"), "theta", DATA), ("theta", Y))
         if self.group is None:
@@ -104,7 +108,7 @@ class PartialPooling(Model):
 
     def future_data(self, key: Array, n: Array) -> dict[str, Array]:
         keys, noise = jax.random.split(key, 3), jnp.broadcast_to(self.se, self.y.shape) ** 2
-        low, high = _priors.support(self.tau_prior)
+        low, high = priors.support(self.tau_prior)
 
         def about_mu(tau: Array) -> tuple[Array, Array, Array]:
             weights = 1 / (noise + self.n * tau**2)
@@ -125,7 +129,7 @@ class PartialPooling(Model):
         mu += jnp.sqrt(posterior_variance(self.prior_sd**2, precision)) * jax.random.normal(keys[1], (), tau.dtype)
         return {"y": future.normal(keys[2], (mu, tau**2), noise, self.n, self.y, n - self.n)[0]}
 
-    def point(self, context: Context) -> tuple[Decomposition, Any]:
+    def point(self, context: Context) -> Outcome:
         new = self.group is None
         found = partial_pooling(
             self.y,
@@ -134,24 +138,16 @@ class PartialPooling(Model):
             self.prior_mean,
             self.prior_sd,
             jax.tree_util.Partial(_log_prob, self.tau_prior),
-            jax.tree.map(lambda bound: jnp.asarray(bound, self.y.dtype), _priors.support(self.tau_prior)),
+            jax.tree.map(lambda bound: jnp.asarray(bound, self.y.dtype), priors.support(self.tau_prior)),
             None if self.group is None else self.group.astype(jnp.int32),
-            jax.tree.map(lambda x: jnp.asarray(x, self.y.dtype), _priors.components(self.tau_prior)),
+            jax.tree.map(lambda x: jnp.asarray(x, self.y.dtype), priors.components(self.tau_prior)),
         )
         both = found.theta_given_both
         given_mu, given_tau = both + found.tau_given_mu, both + found.mu_given_tau
         theta, residual = given_tau + found.tau, jnp.zeros_like(both)
         terms = [found.mu, found.mu_given_tau, found.tau, theta, given_mu, given_tau, both]
-        d = self.result(
-            _NEW_LAYOUT if new else _CURRENT_LAYOUT,
-            _NEW if new else _CURRENT,
-            found.mean,
-            theta,
-            residual,
-            jnp.stack(terms if new else [*terms, found.tau_given_mu]),
-            method="adaptive quadrature",
-            error=found.error,
-        )
-        if context.evidence:
-            d = dataclasses.replace(d, evidence=Evidence(found.log_evidence, "group means", (self.y, self.se, self.n)))
+        layout, captions = (_NEW_LAYOUT, _NEW) if new else (_CURRENT_LAYOUT, _CURRENT)
+        values = (found.mean, theta, residual, jnp.stack(terms if new else [*terms, found.tau_given_mu]))
+        evidence = Evidence(found.log_evidence, "group means", (self.y, self.se, self.n))
+        d = self.result(layout, captions, *values, method="adaptive quadrature", evidence=evidence, error=found.error)
         return d, found.converged

@@ -1,21 +1,15 @@
 """A Poisson rate with a gamma prior."""
 
-from typing import Any, ClassVar
-
 import jax.numpy as jnp
 from jax import Array
 
+from jppv._protocol.domains import NON_NEGATIVE, POSITIVE
+from jppv.extend import Captions, Context, Dense, Evidence, Input, Outcome, input_field
 from jppv_kernels import evidence, future
 from jppv_kernels.poisson_gamma import thinned_poisson
-
-from .._decomposition import Decomposition
-from .._domains import NON_NEGATIVE, POSITIVE
-from .._layout import Dense
-from .._model import Context, Input, given
-from .._results import Evidence, Story
 from ._summaries import Summarised
 
-_STORY = Story.of(("rate", "not knowing the rate"), residual="Poisson noise in a new count")
+_CAPTIONS = Captions.of(("rate", "not knowing the rate"), residual="Poisson noise in a new count")
 
 
 class PoissonGamma(Summarised):
@@ -28,11 +22,11 @@ class PoissonGamma(Summarised):
     0.5
     """
 
-    variables: ClassVar[tuple[str, ...]] = ("rate",)
-    prior_shape: Input = given(POSITIVE)
-    prior_rate: Input = given(POSITIVE)
-    n: Input = given(NON_NEGATIVE)
-    ybar: Input = given(NON_NEGATIVE)
+    variables = ("rate",)
+    prior_shape: Input = input_field(POSITIVE)
+    prior_rate: Input = input_field(POSITIVE)
+    n: Input = input_field(NON_NEGATIVE)
+    ybar: Input = input_field(NON_NEGATIVE)
 
     def evidence(self) -> Evidence:
         log = evidence.poisson_sum(self.prior_shape, self.prior_rate, self.n, self.n * self.ybar)
@@ -42,6 +36,6 @@ class PoissonGamma(Summarised):
         known = (self.prior_shape, self.prior_rate, self.n, self.ybar)
         return {"ybar": future.thinned_poisson(key, *known, jnp.ones_like(n), n - self.n)}
 
-    def point(self, context: Context) -> tuple[Decomposition, Any]:
+    def point(self, context: Context) -> Outcome:
         mean, term = thinned_poisson(self.prior_shape, self.prior_rate, self.n, self.ybar, jnp.ones_like(self.n))
-        return self.result(Dense(1), _STORY, mean, mean + term, mean, term), True
+        return self.result(Dense(1), _CAPTIONS, mean, mean + term, mean, term), True

@@ -1,24 +1,17 @@
 """A normal mean and precision with independent priors."""
 
-import dataclasses
-from typing import Any, ClassVar
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jppv._protocol.domains import NON_NEGATIVE, POSITIVE, REAL
+from jppv._protocol.graph import DATA, Graph, Y, arrows
+from jppv.extend import ZERO, Captions, Context, Evidence, Input, Listed, Outcome, input_field
 from jppv_kernels import future
 from jppv_kernels.semi_conjugate import semi_conjugate
-
-from .._decomposition import Decomposition
-from .._domains import NON_NEGATIVE, POSITIVE, REAL
-from .._graph import DATA, Graph, Y, arrows
-from .._layout import ZERO, Listed
-from .._model import Context, Input, given
-from .._results import Evidence, Story
 from ._summaries import NORMAL_DATA, Summarised
 
-_STORY = Story.of(
+_CAPTIONS = Captions.of(
     ("precision", "not knowing how far to trust the data against the prior"),
     ("mu", "not knowing the mean"),
     residual="noise in a new observation",
@@ -39,14 +32,14 @@ class SemiConjugateNormal(Summarised):
     [0.0332 0.1776]
     """
 
-    variables: ClassVar[tuple[str, ...]] = ("mu", "precision")
-    prior_mean: Input = given(REAL)
-    prior_sd: Input = given(POSITIVE)
-    prior_shape: Input = given(POSITIVE)
-    prior_rate: Input = given(POSITIVE)
-    n: Input = given(NON_NEGATIVE)
-    ybar: Input = given(REAL)
-    yvar: Input = given(NON_NEGATIVE)
+    variables = ("mu", "precision")
+    prior_mean: Input = input_field(REAL)
+    prior_sd: Input = input_field(POSITIVE)
+    prior_shape: Input = input_field(POSITIVE)
+    prior_rate: Input = input_field(POSITIVE)
+    n: Input = input_field(NON_NEGATIVE)
+    ybar: Input = input_field(REAL)
+    yvar: Input = input_field(NON_NEGATIVE)
 
     def graph(self) -> Graph:
         return Graph(arrows(self.variables, DATA, Y), mean=("mu",))
@@ -66,13 +59,12 @@ class SemiConjugateNormal(Summarised):
         noise = 1 / future.from_log_scale(keys[0], log_density, shape / rate)
         return future.normal_with_spread(keys[1], prior, noise, self.n, self.ybar, self.yvar, n - self.n)
 
-    def point(self, context: Context) -> tuple[Decomposition, Any]:
+    def point(self, context: Context) -> Outcome:
         data = (self.n, self.ybar, self.yvar)
         found = semi_conjugate(self.prior_mean, self.prior_sd, self.prior_shape, self.prior_rate, *data)
         given_precision, residual = found.extras
         mu = found.variance + given_precision
         values = (found.mean, residual + mu, residual, mu, given_precision, found.variance)
-        d = self.result(_LAYOUT, _STORY, *values, method="adaptive quadrature", error=found.error)
-        if context.evidence:
-            d = dataclasses.replace(d, evidence=Evidence(found.log_mass, NORMAL_DATA, data))
+        evidence = Evidence(found.log_mass, NORMAL_DATA, data)
+        d = self.result(_LAYOUT, _CAPTIONS, *values, method="adaptive quadrature", evidence=evidence, error=found.error)
         return d, found.converged

@@ -2,16 +2,14 @@
 
 from typing import Any, NamedTuple, Self
 
-from jppv_kernels import evidence
-
-from .._domains import Domain, as_numbers
-from .._labels import is_labelled
-from .._model import Input, Model
-from .._precision import is_traced
-from .._results import Evidence
+from jppv._base.labels import is_labelled
+from jppv._base.precision import is_traced
+from jppv._protocol.domains import Domain, as_numbers
+from jppv.extend import Evidence, Input, Model
+from jppv_kernels import evidence, future
 
 
-class Summary(NamedTuple):
+class Sufficient(NamedTuple):
     """The count, mean and variance (divided by the count). With no observations, all are zero."""
 
     n: int
@@ -37,13 +35,13 @@ def like(values: Any, summary: Any) -> Any:
     return values.sum(values.dims[-1]).copy(data=summary)
 
 
-def summarise(name: str, values: Any, domain: Domain) -> Summary:
+def summarise(name: str, values: Any, domain: Domain) -> Sufficient:
     """The summaries of some observations."""
     array = observations(name, values, domain)
     n = array.shape[-1]
     mean = array.sum(axis=-1) / max(n, 1)
     variance = ((array - mean[..., None]) ** 2).sum(axis=-1) / max(n, 1)
-    return Summary(n, like(values, mean), like(values, variance))
+    return Sufficient(n, like(values, mean), like(values, variance))
 
 
 class Summarised(Model):
@@ -61,9 +59,16 @@ class Summarised(Model):
 NORMAL_DATA = "normal observations"  # the kind of evidence that models of the same n, ybar and yvar can share
 
 
-def normal_evidence(model: Any, prior_variance: Any) -> Evidence:
-    """The evidence of a model with known noise: for its observations if it has `yvar`, and otherwise for their mean."""
-    log = evidence.normal(model.prior_mean, prior_variance, model.noise_sd, model.n, model.ybar, model.yvar)
-    if model.yvar is None:
-        return Evidence(log, "a normal mean without `yvar`", (model.n, model.ybar))
-    return Evidence(log, NORMAL_DATA, (model.n, model.ybar, model.yvar))
+class KnownNoise(Summarised):
+    """Normal data with a known `noise_sd`, about a mean whose prior has `prior_mean` and `_prior_variance()`."""
+
+    def evidence(self: Any) -> Evidence:
+        """That of the observations if there is a `yvar`, and otherwise that of their mean."""
+        log = evidence.normal(self.prior_mean, self._prior_variance(), self.noise_sd, self.n, self.ybar, self.yvar)
+        if self.yvar is None:
+            return Evidence(log, "a normal mean without `yvar`", (self.n, self.ybar))
+        return Evidence(log, NORMAL_DATA, (self.n, self.ybar, self.yvar))
+
+    def future_data(self: Any, key: Any, n: Any) -> dict[str, Any]:
+        prior = (self.prior_mean, self._prior_variance())
+        return {"ybar": future.normal(key, prior, self.noise_sd**2, self.n, self.ybar, n - self.n)[0]}

@@ -1,24 +1,21 @@
 """Discrete variables, with Y's mean and variance in each cell."""
 
 from math import prod
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
+from jppv._base.labels import is_labelled
+from jppv._base.limits import TooLargeError, require_memory
+from jppv._base.names import Names, distinct_names
+from jppv._base.precision import is_traced
+from jppv._protocol import Inputs, Spec, inputs_of
+from jppv._protocol.domains import NON_NEGATIVE
+from jppv._protocol.graph import DATA, Graph, Y, arrows
+from jppv.extend import Captions, Context, Dense, Input, Model, Outcome, input_field
 from jppv_kernels.table import table_terms
-
-from .._decomposition import Decomposition
-from .._domains import NON_NEGATIVE
-from .._graph import DATA, Graph, Y, arrows
-from .._labels import is_labelled
-from .._layout import Dense
-from .._limits import TooLargeError, require_memory
-from .._model import Context, Input, Model, Spec, given
-from .._names import Names, distinct_names
-from .._precision import is_traced
-from .._results import Story
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,9 +28,13 @@ def require_table(levels: tuple[int, ...]) -> None:
     """Raise if a table with these numbers of levels has too many margins."""
     if len(levels) > MAX_FACTORS:
         raise TooLargeError(f"A table has at most {MAX_FACTORS} variables; got {len(levels)}. Merge some into one.")
-    require_memory(
-        48 * prod(size + 1 for size in levels), f"A table of {levels} with its margins", "Merge some levels."
-    )
+    margins = prod(size + 1 for size in levels)
+    require_memory(48 * margins, f"A table of {levels} with its margins", "Merge some levels.")
+
+
+class _Cells(Inputs):
+    def spec(self, name: str) -> Spec:
+        return Spec(None, len(self.model.variables))
 
 
 class Table(Model):
@@ -48,15 +49,16 @@ class Table(Model):
     0.0 0.25
     """
 
-    weights: Input = given(None, kw_only=False)
-    mean: Input = given(None, kw_only=False)
-    variance: Input = given(None, kw_only=False)
+    _inputs: ClassVar[type[Inputs]] = _Cells
+    weights: Input = input_field(None, kw_only=False)
+    mean: Input = input_field(None, kw_only=False)
+    variance: Input = input_field(None, kw_only=False)
     variables: tuple[str, ...] = eqx.field(static=True)  # type: ignore[misc]
     allow_empty: bool = eqx.field(static=True, kw_only=True, default=False)  # NaN, not an error, for no weight at all
 
     def __post_init__(self) -> None:
         self.variables = distinct_names("variables", self.variables)
-        tables = {name: _as_labelled(table, self.variables) for name, table in self.roots().items()}
+        tables = {name: _as_labelled(table, self.variables) for name, table in inputs_of(self).roots().items()}
         tables = {name: table for name, table in tables.items() if is_labelled(table) and table.ndim}
         sizes = {dim: size for table in tables.values() for dim, size in table.sizes.items()}
         for name, table in tables.items():
@@ -115,11 +117,8 @@ class Table(Model):
         ds, within = to_dataset(frame, variables, batch, replicates, (mean, variance, weights))
         return cls.from_xarray(ds, variables, mean=mean, variance=variance, weights=weights, replicates=within)
 
-    def spec(self, name: str) -> Spec:
-        return super().spec(name)._replace(rank=len(self.variables))
-
     def _levels(self) -> tuple[int, ...]:
-        k, shapes = len(self.variables), [table.shape for table in self.roots().values()]
+        k, shapes = len(self.variables), [table.shape for table in (self.weights, self.mean, self.variance)]
         try:
             levels = np.broadcast_shapes(*(shape[-k:] for shape in shapes))
         except ValueError:
@@ -131,11 +130,11 @@ class Table(Model):
             )
         return levels
 
-    def check(self) -> None:
+    def conditions(self) -> None:
         require_table(self._levels())
-        if any(map(is_traced, self.roots().values())):
+        if any(map(is_traced, (self.weights, self.mean, self.variance))):
             return
-        weights, mean, variance = (np.asarray(table) for table in self.roots().values())
+        weights, mean, variance = (np.asarray(table) for table in (self.weights, self.mean, self.variance))
         if not all(table.size for table in (weights, mean, variance)):
             return
         # Tables can be large, so each gets one quick pass, and a closer look only if that finds something.
@@ -157,17 +156,16 @@ class Table(Model):
         # A variable with one level is a constant.
         return Graph(arrows((name for name, size in zip(self.variables, self._levels()) if size > 1), DATA, Y))
 
-    def point(self, context: Context) -> tuple[Decomposition, Any]:
+    def point(self, context: Context) -> Outcome:
         levels = self._levels()
         variance = jnp.broadcast_to(self.variance, levels) if self.variance.size > 1 else self.variance.reshape(())
-        weight, *values = table_terms(
-            jnp.broadcast_to(self.weights, levels), jnp.broadcast_to(self.mean, levels), variance
-        )
+        weights, mean = (jnp.broadcast_to(x, levels) for x in (self.weights, self.mean))
+        weight, *values = table_terms(weights, mean, variance)
         valid = (weight > 0) & jnp.isfinite(values[0]) & (values[2] >= 0)
         if self.allow_empty:
             valid, values = valid | (weight == 0), [jnp.where(weight == 0, jnp.nan, value) for value in values]
-        story = Story.plain(self.variables, residual="spread within the cells")
-        return self.result(Dense(len(levels)), story, *values, method="exact sums"), valid
+        captions = Captions.plain(self.variables, residual="spread within the cells")
+        return self.result(Dense(len(levels)), captions, *values, method="exact sums"), valid
 
 
 def _as_labelled(table: Any, variables: tuple[str, ...]) -> Any:

@@ -1,19 +1,15 @@
 """Two independent Poisson rates."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
+from jppv._protocol.domains import NON_NEGATIVE, POSITIVE
+from jppv._protocol.graph import DATA, Graph, Node, Y, arrows
+from jppv.extend import Captions, Context, Evidence, Input, Listed, Model, Outcome, input_field
 from jppv_kernels import evidence
 from jppv_kernels.poisson_gamma import repeated_exposure
-
-from .._decomposition import Decomposition
-from .._domains import NON_NEGATIVE, POSITIVE
-from .._graph import DATA, Graph, Node, Y, arrows
-from .._layout import Listed
-from .._model import Context, Input, Model, given
-from .._results import Evidence, Story
 from ._summaries import summarise
 
-_STORY = Story.of(
+_CAPTIONS = Captions.of(
     ("rate1", "not knowing the first rate"),
     ("rate2", "not knowing the second rate"),
     residual="Poisson noise in the new counts",
@@ -32,13 +28,13 @@ class TwoPoisson(Model):
     [1.  0.5]
     """
 
-    variables: ClassVar[tuple[str, ...]] = ("rate1", "rate2")
-    prior_shape1: Input = given(POSITIVE)
-    prior_shape2: Input = given(POSITIVE)
-    prior_rate: Input = given(POSITIVE)
-    exposure: Input = given(NON_NEGATIVE)
-    y1: Input = given(NON_NEGATIVE)
-    y2: Input = given(NON_NEGATIVE)
+    variables = ("rate1", "rate2")
+    prior_shape1: Input = input_field(POSITIVE)
+    prior_shape2: Input = input_field(POSITIVE)
+    prior_rate: Input = input_field(POSITIVE)
+    exposure: Input = input_field(NON_NEGATIVE)
+    y1: Input = input_field(NON_NEGATIVE)
+    y2: Input = input_field(NON_NEGATIVE)
 
     @classmethod
     def from_data(cls, y1: Input, y2: Input, **inputs: Any) -> Self:
@@ -57,8 +53,8 @@ class TwoPoisson(Model):
         second = Node("the second count")
         return Graph((("rate1", DATA), ("rate2", second), *arrows(self.variables, Y)), observed=(DATA, second))
 
-    def point(self, context: Context) -> tuple[Decomposition, Any]:
+    def point(self, context: Context) -> Outcome:
         mean1, term1 = repeated_exposure(self.prior_shape1, self.prior_rate, self.exposure, self.y1)
         mean2, term2 = repeated_exposure(self.prior_shape2, self.prior_rate, self.exposure, self.y2)
         mean = mean1 + mean2
-        return self.result(_LAYOUT, _STORY, mean, mean + term1 + term2, mean, term1, term2), True
+        return self.result(_LAYOUT, _CAPTIONS, mean, mean + term1 + term2, mean, term1, term2), True

@@ -33,8 +33,9 @@ def curves(
     finite = np.where(np.isfinite(values), values, np.nan)
     # What cannot be told from zero should not stretch the scale.
     with np.errstate(invalid="ignore", divide="ignore"):
-        doubt = 1e-14 * d.total + d.measures.get("error", 0) * d.explained()
-        sure = finite > np.fmax(errors, np.where(np.isfinite(doubt), doubt / d.total if share else doubt, 0)[:, None])
+        rounding = 1e-14 * d.total + d.measures.get("error", 0) * d.explained()
+        floor = np.where(np.isfinite(rounding), rounding / d.total if share else rounding, 0)
+        sure = finite > np.fmax(errors, floor[:, None])
     typical = [np.median(column[kept]) for column, kept in zip(finite.T, sure.T) if kept.any()]
     log = bool(typical) and (finite[sure].max() > 15 * min(typical) if log is None else log)
 

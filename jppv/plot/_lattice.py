@@ -10,15 +10,18 @@ from matplotlib.collections import LineCollection
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch
 
-from .._limits import TooLargeError
-from .._results import Term
-from .._structure import Structure
+from jppv._base.limits import TooLargeError
+from jppv._result import Term
+from jppv._structure.proofs import Structure
 from . import _style
 from ._select import At, Result, select
 from ._style import INK, PLAIN
 
 _MOST = 7  # variables
 _NUMBERED = 3  # variables, up to which each edge has room for its value
+_NODE = {"boxstyle": "round", "fc": "white", "ec": INK, "lw": 0.6}
+_VALUE = {"boxstyle": "round,pad=0.15", "fc": "white", "ec": "none"}
+_ARROW: Any = {"arrowstyle": "-|>", "connectionstyle": "arc3,rad=0.2", "mutation_scale": 9, "lw": 0.7, "color": INK}
 
 
 def _bounds(structure: Structure, zero: set[Term]) -> list[tuple[Term, Term]]:
@@ -42,15 +45,14 @@ def lattice(
         raise TooLargeError(f"The lattice of {k} variables is too dense to draw; the limit is {_MOST}. Plot shapley.")
     if structure is not None and not (isinstance(structure, Structure) and structure.variables == d.variables):
         raise ValueError(f"`structure` must be jppv.structure(model), for the variables {d.variables}.")
-    own, short = d.story.order, _style.letters(d, 9 if k <= _NUMBERED else 1)
+    own, short = d.captions.order, _style.letters(d, 9 if k <= _NUMBERED else 1)
     nodes = {
         frozenset(subset): np.array([size, (rank + 0.5) / comb(k, size)])
         for size in range(k + 1)
         for rank, subset in enumerate(combinations(own, size))
     }
-    terms = [
-        Term(name, tuple(v for v in d.variables if v in known)) for known in nodes for name in own if name not in known
-    ]
+    edges = ((name, known) for known in nodes for name in own if name not in known)
+    terms = [Term(name, tuple(v for v in d.variables if v in known)) for name, known in edges]
     values, errors = _style.measured(d, lambda d: np.array([d.term(*term) for term in terms]), share=share)
     _style.require_finite(values)
     ends = np.array([(nodes[frozenset(term.given)], nodes[frozenset((*term.given, term.name))]) for term in terms])
@@ -63,44 +65,21 @@ def lattice(
     unsure = ~zero & (values <= errors)
     widths = np.where(zero, 0.9, 0.8 + (8 if k <= 4 else 4) * np.sqrt(values / (values.max() or 1)))
     dashes = np.select([zero, unsure], [":", "--"], "-")
-    ax.add_collection(
-        LineCollection(
-            list(ends),
-            colors=[shade[term.name] for term in terms],
-            linewidths=widths,
-            linestyles=list(dashes),
-            alpha=0.85,
-        )
-    )
+    shades = [shade[term.name] for term in terms]
+    ax.add_collection(LineCollection(list(ends), colors=shades, linewidths=widths, linestyles=list(dashes), alpha=0.85))
     box: dict[str, Any] = {"ha": "center", "va": "center", "size": "small" if k <= 4 else "x-small", **PLAIN}
     for known, place in nodes.items():
         text = ("\n" if max(map(len, short.values())) > 1 else "").join(short[name] for name in own if name in known)
-        ax.text(
-            place[0], place[1], text or "none", bbox={"boxstyle": "round", "fc": "white", "ec": INK, "lw": 0.6}, **box
-        )
+        ax.text(place[0], place[1], text or "none", bbox=_NODE, **box)
     for term, value, error in zip(terms, values, errors) if k <= _NUMBERED else ():
         text = _style.estimate(value, error, share=share).replace("\N{PLUS-MINUS SIGN}", "\n\N{PLUS-MINUS SIGN}")
-        ax.text(
-            anchors[term][0],
-            anchors[term][1],
-            text,
-            bbox={"boxstyle": "round,pad=0.15", "fc": "white", "ec": "none"},
-            **box,
-        )
+        ax.text(anchors[term][0], anchors[term][1], text, bbox=_VALUE, **box)
 
     handles, labels = [Line2D([], [], color=shade[name], linewidth=3) for name in own], _style.keyed(short)
     bounds = _bounds(structure, {term for term, z in zip(terms, zero) if z}) if structure else []
     for above, below in bounds:
         gap = 9 if k <= _NUMBERED else 0
-        look: dict[str, Any] = {
-            "arrowstyle": "-|>",
-            "connectionstyle": "arc3,rad=0.2",
-            "mutation_scale": 9,
-            "linewidth": 0.7,
-        }
-        ax.add_patch(
-            FancyArrowPatch(anchors[above], anchors[below], shrinkA=gap, shrinkB=gap, color=INK, zorder=2.5, **look)
-        )
+        ax.add_patch(FancyArrowPatch(anchors[above], anchors[below], shrinkA=gap, shrinkB=gap, zorder=2.5, **_ARROW))
     for present, label, key in [
         (zero.any(), "exactly 0", {"linestyle": ":"}),
         (unsure.any(), f"within {_style.ERRORS} of 0", {"linestyle": "--"}),

@@ -9,8 +9,8 @@ from matplotlib.colors import LinearSegmentedColormap, ListedColormap, LogNorm, 
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import NullFormatter
 
-from .._names import Names, as_names
-from .._report import percent, symbol
+from jppv._base.names import Names, as_names
+from jppv._result import percent, symbol
 from . import _style
 from ._path import IN_TURN, Order, path
 from ._select import At, Axis, Result, free_axes, select
@@ -38,9 +38,8 @@ def _paint(ax: Axes, axes: list[Axis], values: np.ndarray, **look: Any) -> Any:
     x, y = axes
     if x.scattered:
         size = np.clip(12_000 / len(values), 2, 40)
-        return ax.scatter(
-            x.places, y.places, size, values, edgecolors=_style.GREY, linewidths=0.2, rasterized=True, **look
-        )
+        look |= {"edgecolors": _style.GREY, "linewidths": 0.2}
+        return ax.scatter(x.places, y.places, size, values, rasterized=True, **look)
     return ax.pcolormesh(_edges(x.places, ax.xaxis), _edges(y.places, ax.yaxis), values.T, rasterized=True, **look)
 
 
@@ -52,15 +51,12 @@ def _mark(ax: Axes, axes: list[Axis], margin: np.ndarray) -> bool:
         ax.scatter(axes[0].places[below], axes[1].places[below], 8, INK, marker="x", linewidths=0.4, rasterized=True)
         return True
     # Between labels, or a few values, or beside a gap, there is nothing to interpolate. Whole cells are hatched.
-    if not all(axis.numeric and len(axis.values) > 3 for axis in axes) or (
-        np.isnan(margin).any() and margin.size < 10**4
-    ):
+    gaps = np.isnan(margin).any() and margin.size < 10**4
+    if gaps or not all(axis.numeric and len(axis.values) > 3 for axis in axes):
         edges = [_edges(axis.places, side) for axis, side in zip(axes, (ax.xaxis, ax.yaxis))] + [np.array([0, 1])]
         x, y, *_ = edges
-        cells = [
-            Rectangle((x[i], y[j]), x[i + 1] - x[i], y[j + 1] - y[j])
-            for i, j in np.argwhere(below.reshape(len(below), -1))
-        ]
+        marked = np.argwhere(below.reshape(len(below), -1))
+        cells = [Rectangle((x[i], y[j]), x[i + 1] - x[i], y[j + 1] - y[j]) for i, j in marked]
         ax.add_collection(PatchCollection(cells, hatch=_HATCH, facecolor="none", edgecolor=_FAINT, linewidth=0))
         return True
     places = [axis.places for axis in axes] if len(axes) == 2 else [axes[0].places, np.array([0.5])]
@@ -93,7 +89,7 @@ def heatmap(
     if negligible is not None and not 0 < negligible <= 1:
         raise ValueError(f"`negligible` is a fraction of the total in (0, 1], such as 0.01; got {negligible}.")
     d, axes, caption, _ = select(result, (x, y), at)
-    name, given = name or d.story.order[0], as_names(given)
+    name, given = name or d.captions.order[0], as_names(given)
     values, _ = _style.measured(d, lambda d: d.term(name, given), share=share)
     values = np.where(np.isfinite(values), values, np.nan)
     most = np.fmax.reduce(values, None)
@@ -104,9 +100,8 @@ def heatmap(
 
     ax, shade = _style.new_axes(ax, 4, 5.4), np.array(to_rgb(_style.colours(d)[name]))
     shades = LinearSegmentedColormap.from_list(name, [(0, (1, 1, 1)), (0.7, tuple(shade)), (1, tuple(shade / 2))])
-    painted = _paint(
-        ax, axes, np.maximum(values, norm.vmin or 0), cmap=shades.with_extremes(bad=_style.GREY), norm=norm
-    )
+    cmap = shades.with_extremes(bad=_style.GREY)
+    painted = _paint(ax, axes, np.maximum(values, norm.vmin or 0), cmap=cmap, norm=norm)
     bar = ax.figure.colorbar(painted, cax=ax.inset_axes((1.03, 0, 0.045, 1)), format=_style.ticks(share=share))
     bar.set_label(_style.quantity(share=share))
     bar.ax.yaxis.set_minor_formatter(NullFormatter())

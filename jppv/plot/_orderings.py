@@ -10,10 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from .._decomposition import Decomposition
-from .._names import as_names
-from .._report import number, percent
-from .._table import EVERY_ORDER
+from jppv._base.names import as_names
+from jppv._result import EVERY_ORDER, Decomposition, number, percent
 from . import _style
 from ._path import Order, path
 from ._select import At, Result, select
@@ -24,7 +22,7 @@ _STUB = 0.14  # the length that a long residual is cut to, over that of the term
 
 def _chosen(d: Decomposition) -> list[Any]:
     """Every order; or where those are too many, the model's own, and that with each variable moved first or last."""
-    own = d.story.order
+    own = d.captions.order
     if len(own) <= EVERY_ORDER:
         return list(permutations(own))
     moved = [(name, *(other for other in own if other != name)) for name in own[:12]]

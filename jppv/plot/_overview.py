@@ -3,8 +3,8 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from .._names import Names, as_names, positions
-from .._table import EVERY_ORDER
+from jppv._base.names import Names, as_names, positions
+from jppv._result import EVERY_ORDER
 from ._curves import curves
 from ._maps import dominant, heatmap
 from ._orderings import orderings
@@ -35,11 +35,8 @@ def overview(
         return ax.get_figure(root=True)  # type: ignore[return-value]
 
     d, axes, _, _ = select(result, (x, y), at)
-    across, down = (
-        axes
-        if x or y or len(axes[0].values) > _PANELS or axes[0].scattered
-        else sorted(axes, key=lambda axis: -len(axis.values))
-    )
+    settled = x or y or len(axes[0].values) > _PANELS or axes[0].scattered
+    across, down = axes if settled else sorted(axes, key=lambda axis: -len(axis.values))
     if len(down.values) <= _PANELS and not down.scattered:
         size = (WIDTH, 0.6 + max(2.1, 0.6 + 0.3 * len(d.variables)) * len(down.values))
         figure, panels = plt.subplots(len(down.values), figsize=size, layout="constrained", squeeze=False)
@@ -52,7 +49,7 @@ def overview(
             plt.setp(panels, ylim=(np.min(spans), np.max(spans)))
         return figure
 
-    names = as_names(order or d.story.order)
+    names = as_names(order or d.captions.order)
     positions(d.variables, names)
     peaks = np.array([np.fmax.reduce(d.share(name, names[:i]), None) for i, name in enumerate(names)])
     largest = [i for i in np.sort(np.argsort(-peaks)[:_PANELS]) if peaks[i] > 0] or [0]

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._decomposition import Decomposition
-from .._names import Names, as_names
+from jppv._base.names import Names, as_names
+from jppv._result import Decomposition
 from ._style import GREY, colours, measured
 
 Order = str | Iterable[Names] | None

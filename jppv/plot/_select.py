@@ -10,9 +10,9 @@ from matplotlib import dates
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from .._decomposition import Decomposition
-from .._labels import Labels, is_labelled, labels_of
-from .._names import unknown
+from jppv._base.labels import Labels, is_labelled, labels_of
+from jppv._base.names import unknown
+from jppv._result import Decomposition
 from ._style import PLAIN, logarithmic, ticks, wrapped
 
 Result = Any  # a `Decomposition`, or a sweep's Dataset
@@ -117,26 +117,24 @@ def free_axes(result: Result, at: At) -> list[Axis]:
 
 def _position(axis: Axis, value: Any) -> int:
     """Of a label, or of the number nearest to a value within the axis."""
-    if axis.values.dtype.kind == "M":
-        date = np.datetime64(value)
-        if not axis.values.min() <= date <= axis.values.max():
-            raise ValueError(
-                f"{axis.name} runs from {_text(axis.values.min())} to {_text(axis.values.max())}; got {value}."
-            )
-        return int(np.argmin(abs(axis.values - date)))
     if axis.values.dtype.kind not in _ORDERED:
         labels = list(map(_text, axis.values[:_MOST_POINTS]))
         if _text(value) not in labels:
             raise unknown(f"coordinate of {axis.name}:", value, labels)
         return labels.index(_text(value))
     low, high = axis.values.min(), axis.values.max()
-    try:
-        number = float(value)
-    except (TypeError, ValueError):
-        number = np.nan
-    if not low - 1e-3 * abs(low) <= number <= high + 1e-3 * abs(high):
+    number: Any
+    if axis.values.dtype.kind == "M":
+        inside = low <= (number := np.datetime64(value)) <= high
+    else:
+        try:
+            number = float(value)
+        except (TypeError, ValueError):
+            number = np.nan
+        inside = low - 1e-3 * abs(low) <= number <= high + 1e-3 * abs(high)
+    if not inside:
         raise ValueError(f"{axis.name} runs from {_text(low)} to {_text(high)}; got {value!r}.")
-    return int(np.argmax(axis.values) if number == np.inf else np.argmin(abs(axis.values - number)))
+    return int(np.argmax(axis.values) if number == high else np.argmin(abs(axis.values - number)))
 
 
 def _rising(axis: Axis) -> np.ndarray:
@@ -181,11 +179,8 @@ def select(result: Result, names: Sequence[str | None], at: At) -> Selection:
     if len(shown) > 1:
         axes = [axis._replace(scattered=False) for axis in axes]
 
-    held |= {
-        dim: (known[dim], int(_rising(known[dim])[size // 2]))
-        for dim, size in sizes.items()
-        if dim not in (*shown, *held)
-    }
+    others = [dim for dim in sizes if dim not in (*shown, *held)]
+    held |= {dim: (known[dim], int(_rising(known[dim])[sizes[dim] // 2])) for dim in others}
     kept = {axis.dim: _thinned(axis, _MOST[len(axes)]) for axis in reversed(axes)}
     index = {dim: kept[dim] if dim in kept else held[dim][1] for dim in sizes}
     if isinstance(result, Decomposition):

@@ -6,8 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from .._decomposition import Decomposition
-from .._derivative import Derivative, Sensitivities
+from jppv._result import Decomposition, Derivative, Sensitivities
 from . import _style
 from ._path import IN_TURN, Order, steps
 from ._select import At, select, take
@@ -20,9 +19,9 @@ def _of_function(found: Sensitivities, relative: bool) -> dict[str, tuple[Any, A
     if not hasattr(found.value, "ndim") or found.value.ndim or found.stderr is None:
         raise ValueError("Only an `of` that returns one number can be plotted. Or leave `of` out, for every term.")
     pairs = {}
-    for name, slope in found.items():
-        shown = found.elasticity[name] if relative else slope
-        pairs[name] = shown[None], (found.stderr[name] * abs(shown / np.where(slope == 0, 1, slope)))[None]
+    for name, tangent in found.items():
+        shown = found.elasticity[name] if relative else tangent
+        pairs[name] = shown[None], (found.stderr[name] * abs(shown / np.where(tangent == 0, 1, tangent)))[None]
     return pairs
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from .._decomposition import Decomposition
+from jppv._result import Decomposition
 from . import _style
 from ._select import At, Result, select
 from ._style import INK

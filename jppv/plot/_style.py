@@ -11,22 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from .._decomposition import Decomposition
-from .._report import with_error
+from jppv._result import Decomposition, with_error
 
-# Six of Okabe and Ito's colours for colour-blind readers, then four of Paul Tol's.
-_PALETTE = (
-    "#0072B2",
-    "#E69F00",
-    "#009E73",
-    "#D55E00",
-    "#CC79A7",
-    "#56B4E9",
-    "#332288",
-    "#882255",
-    "#999933",
-    "#44AA99",
-)
+_OKABE_ITO = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9")  # for colour-blind readers
+_PALETTE = (*_OKABE_ITO, "#332288", "#882255", "#999933", "#44AA99")  # then four of Paul Tol's
 GREY, INK = "#B4B4B4", "#222222"
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 ERRORS = "two standard errors"
@@ -62,7 +50,7 @@ def wrapped(text: str, width: int) -> str:
 def letters(d: Decomposition, room: int) -> dict[str, str]:
     """The variables' names where each has at most `room` characters, and otherwise a letter for each."""
     fit = max(map(len, d.variables)) <= room or len(d.variables) > len(ascii_uppercase)
-    return dict(zip(d.story.order, d.story.order if fit else ascii_uppercase))
+    return dict(zip(d.captions.order, d.captions.order if fit else ascii_uppercase))
 
 
 def keyed(short: dict[str, str]) -> list[str]:

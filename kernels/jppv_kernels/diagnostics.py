@@ -7,6 +7,11 @@ from jaxtyping import Float
 
 from .ratios import average
 
+# Past these, draws are refused.
+R_HAT = 1.1
+INFINITE_TAIL = 0.95  # the Pareto k of a quantity that is averaged: at 1 it has no mean
+UNRELIABLE_WEIGHTS = 0.7  # that of importance weights (Vehtari et al., 2024)
+
 
 def r_hat(means: Float[Array, "chains ..."], variances: Float[Array, "chains ..."]) -> Array:
     """The potential scale reduction, from each chain's mean and variance."""
@@ -48,9 +53,8 @@ def greatest(values: Float[Array, "n"], count: int | None = None) -> Array:
     """The greatest of some non-negative values, falling: by default, the tail that Vehtari et al. (2024) advise."""
     count = count or max(min(len(values) // 5, int(3 * len(values) ** 0.5)), 5) + 1
     # XLA has a fast selection for float32 only, and a tail's shape needs no more digits.
-    return (
-        jax.lax.top_k(average(values, values.max()).astype(jnp.float32), count)[0].astype(values.dtype) * values.max()
-    )
+    scaled = average(values, values.max()).astype(jnp.float32)
+    return jax.lax.top_k(scaled, count)[0].astype(values.dtype) * values.max()
 
 
 def pareto_k(top: Float[Array, "tail"]) -> Array:

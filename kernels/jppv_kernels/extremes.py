@@ -17,7 +17,7 @@ _FEW = 32  # values that are not worth another level of the tree
 _FAR = 2**30  # beyond any position
 
 
-class Summary(NamedTuple):
+class Statistics(NamedTuple):
     """The statistics of a set of values, with the extremes' positions."""
 
     low: Any
@@ -32,17 +32,17 @@ def _extreme(x: Any, y: Any, i: Any, j: Any, holds: Any, xp: Any = jnp) -> tuple
     return xp.where(keep, x, y), xp.where(keep, i, j)
 
 
-def merge(a: Summary, b: Summary, xp: Any = jnp) -> Summary:
-    """The summary of two sets of values, in either order. `xp` is JAX's namespace or NumPy's."""
+def merge(a: Statistics, b: Statistics, xp: Any = jnp) -> Statistics:
+    """The statistics of two sets of values, in either order. `xp` is JAX's namespace or NumPy's."""
     low, low_at = _extreme(a.low, b.low, a.low_at, b.low_at, xp.less_equal, xp)
     high, high_at = _extreme(a.high, b.high, a.high_at, b.high_at, xp.greater_equal, xp)
-    return Summary(low, high, low_at, high_at, a.total + b.total)
+    return Statistics(low, high, low_at, high_at, a.total + b.total)
 
 
-def nothing(shape: tuple[int, ...], dtype: Any, at: int = _FAR) -> Summary:
-    """The summary of no values."""
+def nothing(shape: tuple[int, ...], dtype: Any, at: int = _FAR) -> Statistics:
+    """The statistics of no values."""
     position, zero = jnp.full(shape, at, "int32"), jnp.zeros(shape, dtype)
-    return Summary(zero + jnp.inf, zero - jnp.inf, position, position, zero)
+    return Statistics(zero + jnp.inf, zero - jnp.inf, position, position, zero)
 
 
 def in_tree(values: Any, identity: Any, combine: Callable[[Any, Any], Any]) -> Any:
@@ -60,18 +60,18 @@ def in_tree(values: Any, identity: Any, combine: Callable[[Any, Any], Any]) -> A
     return values
 
 
-def in_one_pass(best: Summary, x: Float[Array, "a n b"], summed: Float[Array, "a n b"], first: Array) -> Summary:
+def in_one_pass(best: Statistics, x: Float[Array, "a n b"], summed: Float[Array, "a n b"], first: Array) -> Statistics:
     """The extremes of `best` and `x`, whose positions start at `first`, with the sum of `summed` alone.
 
     An accelerator fuses this with whatever computes `x`, which then never reaches memory.
     """
     at = jax.lax.broadcasted_iota("int32", x.shape, 1)
-    found = jax.lax.reduce(Summary(x, x, at, at, summed), nothing((), x.dtype), merge, (1,))
+    found = jax.lax.reduce(Statistics(x, x, at, at, summed), nothing((), x.dtype), merge, (1,))
     low, high, low_at, high_at, total = (value[:, None] for value in found)
-    return merge(best, Summary(low, high, first + low_at, first + high_at, total))._replace(total=total)
+    return merge(best, Statistics(low, high, first + low_at, first + high_at, total))._replace(total=total)
 
 
-def by_search(best: Summary, x: Float[Array, "a n b"], summed: Float[Array, "a n b"], first: Array) -> Summary:
+def by_search(best: Statistics, x: Float[Array, "a n b"], summed: Float[Array, "a n b"], first: Array) -> Statistics:
     """The same as `in_one_pass`, for a CPU, where positions cost more than all else: only a new extreme is located."""
 
     def combine(a: Any, b: Any) -> Any:
@@ -81,14 +81,14 @@ def by_search(best: Summary, x: Float[Array, "a n b"], summed: Float[Array, "a n
     empty = nothing((), x.dtype)
     low, high, total = in_tree((x, x, summed), (empty.low, empty.high, empty.total), combine)
 
-    def search() -> Summary:
+    def search() -> Statistics:
         at = jax.lax.broadcasted_iota("int32", x.shape, 1)
         miss = jnp.where(x != x, at - _FAR, _FAR)  # a NaN ranks before every match
         hits = (jnp.where(x == low, at, miss), jnp.where(x == high, at, miss))
         found = in_tree(hits, (empty.low_at, empty.high_at), lambda a, b: tuple(map(jax.lax.min, a, b)))
         least, greatest = (jnp.where(found[0] < 0, jnp.nan, value) for value in (low, high))
         low_at, high_at = (first + (at & (_FAR - 1)) for at in found)
-        return merge(best, Summary(least, greatest, low_at, high_at, total))._replace(total=None)
+        return merge(best, Statistics(least, greatest, low_at, high_at, total))._replace(total=None)
 
     settled = ((best.low <= low) & (best.high >= high) & (total == total)) | (best.low != best.low)
     return jax.lax.cond(settled.all(), lambda: best._replace(total=None), search)._replace(total=total)

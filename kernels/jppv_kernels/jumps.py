@@ -12,7 +12,7 @@ from jaxtyping import Float
 _STEP = 0.01  # of the input: wide enough that some draws lie within it of a jump
 
 
-def spoiler(values: Callable[[Array], Float[Array, "draws series"]], at: Array) -> Array:
+def nan_if_jumps(values: Callable[[Array], Float[Array, "draws series"]], at: Array) -> Array:
     """Zero, whose derivative in `at` is NaN if a step in that makes a few draws' values leap on one side alone."""
     still = stop_gradient(at)
     step = _STEP * jnp.where(still == 0, 1, still)

@@ -38,13 +38,10 @@ def _run(*arrays: Array, kernel: Callable[..., Any], **_: Any) -> list[Array]:
 
 
 def _folded(arrays: Sequence[Array], axes: Sequence[int | None], **params: Any) -> tuple[list[Array], list[int]]:
-    size, lanes = next(
-        (x.shape[axis], x.shape[-1 - (axis == x.ndim - 1)]) for x, axis in zip(arrays, axes) if axis is not None
-    )
-    mapped = (
-        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
-        for x, axis in zip(arrays, axes)
-    )
+    first, at = next((x, axis) for x, axis in zip(arrays, axes) if axis is not None)
+    size, lanes = first.shape[at], first.shape[-1 - (at == first.ndim - 1)]
+    pairs = zip(arrays, axes)
+    mapped = (jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs)
     found = _lanes.bind(*(jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], size * lanes) for x in mapped), **params)
     return [x.reshape(*x.shape[:-1], size, lanes) for x in found], [x.ndim - 1 for x in found]
 

@@ -60,9 +60,8 @@ class Rule(NamedTuple):
 
     def nodes(self, size: int, block: Any = 0) -> tuple[Array, Array]:
         """The positions and weights of one block of `size` nodes."""
-        grown = jnp.exp(
-            self.first + self.step * (block * size + jnp.arange(size, dtype=jnp.int32)).astype(self.step.dtype)
-        )
+        index = block * size + jnp.arange(size, dtype=jnp.int32)
+        grown = jnp.exp(self.first + self.step * index.astype(self.step.dtype))
         return self.centre + self.width / 2 * (grown - 1 / grown), self.step * self.width / 2 * (grown + 1 / grown)
 
 
@@ -193,14 +192,8 @@ def _search(
     def step(state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
         blocks = state[1]
         result, errors = attempt(blocks)
-        return (
-            blocks,
-            jnp.where(greatest(errors > tolerance), jnp.minimum((3 * blocks + 1) // 2, most), blocks),
-            (
-                result,
-                errors.max(),
-            ),
-        )
+        more = jnp.minimum((3 * blocks + 1) // 2, most)
+        return blocks, jnp.where(greatest(errors > tolerance), more, blocks), (result, errors.max())
 
     blocks = jnp.clip(greatest(jnp.nan_to_num(jnp.ceil(start)).astype(jnp.int32)), 1, most)
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, blocks)[0]), jnp.zeros_like(tolerance)

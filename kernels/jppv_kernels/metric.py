@@ -57,9 +57,8 @@ def fit_root(
     inner, turn = jnp.linalg.eigh(matmul(matmul(half.T, covariance(x / scale[None])), half))
     root = matmul(half / jnp.maximum(values, 1e-12)[None], turn * jnp.maximum(inner, 1e-24)[None] ** 0.25)
     if free is not None:
-        root = jnp.linalg.cholesky(
-            jnp.where(free[:, None] & free[None], matmul(root, root.T), jnp.eye(len(free), dtype=root.dtype))
-        )
+        identity = jnp.eye(len(free), dtype=root.dtype)
+        root = jnp.linalg.cholesky(jnp.where(free[:, None] & free[None], matmul(root, root.T), identity))
     return scale[:, None] * jnp.where(jnp.isfinite(root).all(), root, jnp.eye(len(scale), dtype=root.dtype))
 
 

@@ -30,14 +30,12 @@ def model_average(
     def mixed(variance: Array) -> Array:
         # However small a weight has become, an infinite variance under it is still infinite.
         infinite = jnp.isinf(variance)
-        return jnp.where(
-            jnp.any(infinite & (prior > 0)), jnp.inf, average(jnp.sum(weights * jnp.where(infinite, 0, variance)), mass)
-        )
+        finite = average(jnp.sum(weights * jnp.where(infinite, 0, variance)), mass)
+        return jnp.where(jnp.any(infinite & (prior > 0)), jnp.inf, finite)
 
     # The parameters identify the model, so given S they explain what the other factors would, and then their own part.
     known, own = np.arange(2 ** len(levels)), mixed(explained)
-    parameters = own + sum(
-        jnp.where(known >> i & 1 == 1, 0, term[squeeze(known | (2**i - 1), i)]) for i, term in enumerate(terms)
-    )
+    others = (jnp.where(known >> i & 1 == 1, 0, term[squeeze(known | (2**i - 1), i)]) for i, term in enumerate(terms))
+    parameters = own + sum(others)
     noise = mixed(residual)
     return peak + jnp.log(mass / prior.sum()), centre, between + own + noise, noise, *terms, parameters

@@ -40,14 +40,14 @@ def _climb(log_density: Callable[[Array], Array], start: Array) -> tuple[Array, 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         count, x, root, _, _ = state
         # Differences of gradients at the density's own scale see past a kink, and need no second derivative.
-        slopes = matmul(jax.vmap(jax.grad(log_density))(x[None] + matmul(stencil, root.T)), root)
-        curvature = (slopes[1 + size :] - slopes[1 : 1 + size]) / (2 * _REACH)
-        finite = jnp.isfinite(slopes).all()
+        gradients = matmul(jax.vmap(jax.grad(log_density))(x[None] + matmul(stencil, root.T)), root)
+        curvature = (gradients[1 + size :] - gradients[1 : 1 + size]) / (2 * _REACH)
+        finite = jnp.isfinite(gradients).all()
         values, vectors = jnp.linalg.eigh(jnp.where(finite, curvature, 100 * jnp.eye(size, dtype=x.dtype)))
         values = jnp.clip(abs(values), 0.02, 1e4)
         turn = vectors * jax.lax.rsqrt(values)[None]
-        root, slope = matmul(root, turn), matmul(jnp.where(jnp.isfinite(slopes[0]), slopes[0], 0), turn)
-        trials = x[None] + lengths[:, None] * matmul(root, slope)[None]
+        root, gradient = matmul(root, turn), matmul(jnp.where(jnp.isfinite(gradients[0]), gradients[0], 0), turn)
+        trials = x[None] + lengths[:, None] * matmul(root, gradient)[None]
         heights = jnp.nan_to_num(jax.vmap(log_density)(trials), nan=-jnp.inf, posinf=-jnp.inf, neginf=-jnp.inf)
         best = jnp.argmax(heights)
         settled = finite & (heights[best] - heights[0] < 1e-3) & (abs(jnp.log(values)).max() < 0.7)

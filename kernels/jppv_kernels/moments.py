@@ -72,10 +72,8 @@ def moments(at: Callable[[Array], Integrand], sharpness: Array, explained: Array
         log_density, mean, extras = fixed(u)
         # A quantity that is 0 throughout must not widen the search, so each is given a floor.
         tiny = float(jnp.finfo(u.dtype).tiny)
-        logs = [
-            jnp.log(jnp.maximum(x.value, tiny)) + x.log_scale
-            for x in (Scaled(mean.value**2, 2 * mean.log_scale), *extras)
-        ]
+        square = Scaled(mean.value**2, 2 * mean.log_scale)
+        logs = [jnp.log(jnp.maximum(x.value, tiny)) + x.log_scale for x in (square, *extras)]
         return jnp.stack([log_density, *(log_density + log for log in logs)]), mean.value
 
     survey = locate(profile, jnp.zeros_like(sharpness), stop_gradient(sharpness))

@@ -46,7 +46,7 @@ def box(shape: Shape, points: int) -> Shape:
     return tuple(reversed(block))
 
 
-def window(axes: Axes, values: Sequence[Any]) -> tuple[Any, ...]:
+def on_axes(axes: Axes, values: Sequence[Any]) -> tuple[Any, ...]:
     """Of one value for each axis of the grid, those for `axes`."""
     return tuple(values[axis] for axis in axes)
 
@@ -66,8 +66,8 @@ def cut(mapped: Sequence[Array], axes: Sequence[Axes], starts: Sequence[Array], 
     pieces = []
     for x, along in zip(mapped, axes):
         core = x.shape[len(along) :]
-        corner = window(along, starts) + (jnp.zeros_like(starts[0]),) * len(core)
-        pieces.append(jax.lax.dynamic_slice(x, corner, window(along, tile) + core))
+        corner = on_axes(along, starts) + (jnp.zeros_like(starts[0]),) * len(core)
+        pieces.append(jax.lax.dynamic_slice(x, corner, on_axes(along, tile) + core))
     return pieces
 
 
@@ -89,7 +89,7 @@ def in_tiles(
         starts = [at * length for at, length in zip(jnp.unravel_index(index, tiles), tile)]
         zero = jnp.zeros_like(starts[0])
         return [
-            jax.lax.dynamic_update_slice(whole, piece, (zero,) * (whole.ndim - len(along)) + window(along, starts))
+            jax.lax.dynamic_update_slice(whole, piece, (zero,) * (whole.ndim - len(along)) + on_axes(along, starts))
             for whole, piece, along in zip(out, compute(cut(mapped, axes, starts, tile)), out_axes)
         ]
 
@@ -103,9 +103,8 @@ def _largest(jaxpr: Jaxpr) -> int:
 
 def uses(jaxpr: Jaxpr, primitives: set[str]) -> bool:
     """Whether a program has any of these, by name."""
-    return any(eqn.primitive.name in primitives for eqn in jaxpr.eqns) or any(
-        uses(inner, primitives) for inner in subjaxprs(jaxpr)
-    )
+    here = any(eqn.primitive.name in primitives for eqn in jaxpr.eqns)
+    return here or any(uses(inner, primitives) for inner in subjaxprs(jaxpr))
 
 
 def _along(variables: Sequence[Any], depends: dict[Any, frozenset[int]]) -> list[Axes]:
@@ -184,7 +183,7 @@ class Pointwise:
     def shapes(self, shape: Shape) -> tuple[jax.ShapeDtypeStruct, ...]:
         """The output leaves' shapes over a grid."""
         pairs = zip(self.outputs, self.out_axes)
-        return tuple(jax.ShapeDtypeStruct(x.shape + window(along, shape), x.dtype) for x, along in pairs)
+        return tuple(jax.ShapeDtypeStruct(x.shape + on_axes(along, shape), x.dtype) for x, along in pairs)
 
     def run(
         self, shape: Shape, tile: Shape, shared: list[Array], mapped: Sequence[Array], out: list[Array] | None = None
@@ -193,9 +192,8 @@ class Pointwise:
         # Reverse mode makes a tile again, in the cache, which is quicker than keeping all of them in memory.
         compute: Callable[..., Any] = partial(self.at_once, tile, shared)
         compute = compute if tile == shape else jax.checkpoint(compute, prevent_cse=False)
-        return in_tiles(
-            compute, shape, tile, mapped, self.axes, self.out_axes, lambda: out or zeros(self.shapes(shape))
-        )
+        room = partial(zeros, self.shapes(shape))
+        return in_tiles(compute, shape, tile, mapped, self.axes, self.out_axes, lambda: out or room())
 
     def at_once(self, shape: Shape, shared: list[Array], mapped: Sequence[Array]) -> list[Array]:
         """The output leaves over a grid that is a single tile."""
@@ -223,13 +221,19 @@ def points_first(leaf: Any, along: Axes, shape: Shape) -> Any:
     return leaf if leaf.shape == whole else xp.broadcast_to(leaf, whole)
 
 
-def map_points(fn: Callable[..., Any], fixed: Any, mapped: Sequence[Array], axes: Sequence[Axes], shape: Shape) -> Any:
-    """`fn(fixed, *point)` at every point of a grid, with the grid's axes first. Traceable and differentiable."""
+def map_points(
+    fn: Callable[..., Any],
+    fixed: Any,
+    mapped: Sequence[Array],
+    axes: Sequence[Axes],
+    shape: Shape,
+    tile: int | None = None,
+) -> Any:
+    """`fn(fixed, *point)` over a grid, with its axes first and about `tile` points at a time. Differentiable."""
     program = Pointwise(fn, fixed, mapped, axes)
     # On an accelerator, tiles only bound the scratch memory, which is pointless if the result is larger still.
     result = sum(x.size for x in program.shapes(shape))
     whole = current_device().platform != "cpu" and program.scratch * prod(shape) <= result
-    leaves = program.run(
-        shape, shape if whole else box(shape, program.tile_points()), program.share(program.constants, fixed), mapped
-    )
+    block = shape if whole and not tile else box(shape, tile or program.tile_points())
+    leaves = program.run(shape, block, program.share(program.constants, fixed), mapped)
     return program.unflatten(points_first(x, along, shape) for x, along in zip(leaves, program.out_axes))

@@ -119,11 +119,8 @@ def integrate(at: Integrand, modes: Modes, subsets: Sequence[Sequence[int]], lan
         return frame, (jnp.log(mass) + jnp.log(jnp.diagonal(root[order])).sum(), rows, rim_mass, rim_variance)
 
     grids = [list(subset) for subset in subsets] or [list(range(size))]
-    tasks = [
-        ([*grid, *(i for i in range(size) if i not in grid)], len(grid), shift, False)
-        for grid in grids
-        for shift in (0, 1)
-    ]
+    orders = [([*grid, *(i for i in range(size) if i not in grid)], len(grid)) for grid in grids]
+    tasks = [(order, outer, shift, False) for order, outer in orders for shift in (0, 1)]
     columns: Any = tuple(np.array(column) for column in zip((*tasks[0][:3], True), *tasks))
     frame, found = jax.lax.scan(rule, modes.moments(), columns)
     log_mass, rows, rim_mass, rim_variance = (x[1:] for x in found)

@@ -38,7 +38,7 @@ class Fit(NamedTuple):
 
     unexplained: Estimate  # E Var(m | V_S)
     misfit: Array  # what the dictionary was seen to miss, and is already taken off `unexplained`
-    doubt: Array  # what may still be missed
+    bias: Array  # what may still be missed
     crossed: Estimate  # the mean square of the out-of-fold residuals
     residuals: Any  # out of fold, shaped (subsets, BLOCKS, n)
 
@@ -63,11 +63,8 @@ def _design(sizes: tuple[int, ...], subsets: tuple[int, ...], draws: int, rich: 
         reduced[i] = sizes[i] > 2 and sum(2 if r else size for r, size in zip(reduced, sizes)) > _COORDINATES
     elements = np.repeat(1 << np.arange(len(sizes)), sizes)
     squares = np.flatnonzero(np.repeat(reduced, sizes) & (2 * len(elements) <= min(draws // 8, 1000)))
-    pairs = tuple(
-        (i, j)
-        for i, j in permutations(range(len(sizes)), 2)
-        if sizes[i] > 2 and sizes[j] and (sizes[i] != sizes[j] or i < j)
-    )
+    every = permutations(range(len(sizes)), 2)
+    pairs = tuple((i, j) for i, j in every if sizes[i] > 2 and sizes[j] and (sizes[i] != sizes[j] or i < j))
     elements = np.append(elements, np.array([1 << i | 1 << j for i, j in pairs], int))
     owners = tuple(1 << i for i, size in enumerate(sizes) for _ in range(2 if reduced[i] else size))
     products = basis.products(owners, subsets, min(draws // 12, 640 if rich else 120), 48 if rich else 9)
@@ -147,11 +144,9 @@ def regress(
         # Every subset has the mean as a target, and then its own curve.
         own = np.array([[0, 1 + i][: 1 + rich] for i in range(len(subsets["width"]))])
         moments = _by_fold(lambda block, t: matmul(t, dictionary(block).T), blocks, _by_block(targets * w[None]))
-        slopes, gain = jax.lax.map(
-            lambda x: jax.lax.switch(x[0], solvers, *x[1:]),
-            (subsets["width"], subsets["columns"], moments[:, own].transpose(1, 0, 3, 2)),
-        )
-        flat = slopes.transpose(2, 0, 1, 4, 3).reshape(FOLDS, -1, len(design.levels))
+        systems = (subsets["width"], subsets["columns"], moments[:, own].transpose(1, 0, 3, 2))
+        coefficients, gain = jax.lax.map(lambda x: jax.lax.switch(x[0], solvers, *x[1:]), systems)
+        flat = coefficients.transpose(2, 0, 1, 4, 3).reshape(FOLDS, -1, len(design.levels))
         fitted = jax.lax.map(lambda x: jax.lax.map(lambda block: matmul(x[0], dictionary(block)), x[1]), (flat, blocks))
         fitted = fitted.reshape(BLOCKS, len(own), 2, 1 + rich, -1)
 
@@ -199,12 +194,12 @@ def _coordinates(design: _Design, variables: Sequence[Array], plain: Array, gram
     """Each element of a short variable. For a long one, its linear and its quadratic part in a fit on all variables."""
     if not any(design.reduced):
         return jnp.concatenate(variables)
-    slopes = stop_gradient(_least_squares(gram, matmul(plain, weighted)))
+    coefficients = stop_gradient(_least_squares(gram, matmul(plain, weighted)))
     owners = np.repeat(np.arange(len(variables)), [len(x) for x in variables])
     found, linear = [], len(plain) - len(design.squares)
     for i, x in enumerate(variables):
         parts = (1 + np.flatnonzero(owners == i), linear + np.flatnonzero(owners[design.squares] == i))
-        found.append(jnp.stack([matmul(slopes[rows], plain[rows]) for rows in parts]) if design.reduced[i] else x)
+        found.append(jnp.stack([matmul(coefficients[rows], plain[rows]) for rows in parts]) if design.reduced[i] else x)
     return basis.standardise(jnp.concatenate(found))
 
 
@@ -227,7 +222,7 @@ def _curve(y: Array, w: Array, index: Array) -> Array:
 def _solve(
     grams: Array, levels: np.ndarray, width: int, draws: int, square: Array, columns: Array, moments: Array
 ) -> tuple[Array, Array]:
-    """A subset's slopes for each fold, in sample and out of it, and what its richest level gained over the next."""
+    """A subset's coefficients for each fold, in sample and out, and what its richest level gained over the next."""
     columns, count = columns[:width], moments.shape[1]
     held_gram, held = grams[:, columns[:, None], columns[None]], moments.at[:, columns].get(mode="fill", fill_value=0)
     level = jnp.asarray(np.append(levels, 0))[columns]
@@ -256,8 +251,8 @@ def _solve(
     fair = inside**_IN_SAMPLE * outside ** (1 - _IN_SAMPLE)
     top = level.max()
     gain = jnp.where((best >= top) & (top > 0), jnp.maximum(fair[top - 1] - fair[top], 0), 0)
-    slopes = jnp.zeros((2, FOLDS, count, moments.shape[-1]), grams.dtype)
-    return slopes.at[:, :, columns].set(both[:, :, :, best], mode="drop"), gain
+    coefficients = jnp.zeros((2, FOLDS, count, moments.shape[-1]), grams.dtype)
+    return coefficients.at[:, :, columns].set(both[:, :, :, best], mode="drop"), gain
 
 
 def _assess(y: Array, weights: Array, ranks: Array | None, left: Array, bins: Array, gain: Array) -> Fit:
@@ -282,8 +277,8 @@ def _assess(y: Array, weights: Array, ranks: Array | None, left: Array, bins: Ar
         unexplained, misfit = unexplained - share * found, share * found[0]
     # The more coordinates there are, the coarser the cells, and the more they too miss.
     unseen = jnp.minimum(0.12 * jnp.sum(bins > 1).astype(y.dtype) ** 2, 1.5) * misfit + gain
-    doubt = stop_gradient(jnp.minimum(unseen + unexplained[0] * jnp.log(ratio) ** 2 / 8, abs(unexplained[0])))
-    return Fit(unexplained, misfit, doubt, outside, residuals[1].reshape(BLOCKS, -1))
+    bias = stop_gradient(jnp.minimum(unseen + unexplained[0] * jnp.log(ratio) ** 2 / 8, abs(unexplained[0])))
+    return Fit(unexplained, misfit, bias, outside, residuals[1].reshape(BLOCKS, -1))
 
 
 def _in_cells(ranks: Array, bins: Array, weights: Array, residuals: Array) -> Estimate:

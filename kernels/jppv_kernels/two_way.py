@@ -28,11 +28,6 @@ def two_way(
     by_row = jnp.where(rows > 1, row * columns * (in_row - overall), 0)
     by_column = jnp.where(columns > 1, column * rows * (in_column - overall), 0)
     mean = both * whole * overall + precision * (by_row + by_column)
-    return (
-        mean,
-        row_contrast + column_contrast + both,
-        row_contrast + level_term(column_mean, row_mean, whole),
-        row,
-        column_contrast + level_term(row_mean, column_mean, whole),
-        column,
-    )
+    row_alone = row_contrast + level_term(column_mean, row_mean, whole)
+    column_alone = column_contrast + level_term(row_mean, column_mean, whole)
+    return mean, row_contrast + column_contrast + both, row_alone, row, column_alone, column

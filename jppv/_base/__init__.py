@@ -1,0 +1,3 @@
+"""Errors, names, labels, limits and precision."""
+
+VERSION = "0.2.0"

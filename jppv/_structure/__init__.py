@@ -1,0 +1,1 @@
+"""Conditional independence, and what it proves about the terms."""

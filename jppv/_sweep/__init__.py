@@ -1,0 +1,1 @@
+"""Grids, reductions and stores."""

@@ -1,0 +1,1 @@
+"""The verbs. They name no particular model."""

@@ -1,0 +1,133 @@
+"""A run of the sampler, in rounds of one shape, until the errors are small enough.
+
+Every round gives a whole estimate, and the result is their average. A block is a chain, which lasts between rounds,
+so the errors allow for any autocorrelation.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jppv.posteriors._engines.solution import Solution
+from jppv.posteriors._numpyro import Program, Target, Trace, compiled, repeat
+from jppv_kernels.diagnostics import INFINITE_TAIL, R_HAT, r_hat
+from jppv_kernels.estimate import stderr
+from . import nuts
+from .reweighting import Draws
+from .rounds import Options, Round, complete, conclude, first_leaps, measure, retuned_leaps, round_keys, with_data
+from .verdict import Status, Verdict
+
+ROUND = nuts.CHAINS * nuts.LENGTH
+DIVERGENT = 0.005  # the share of transitions past which a run is refused
+_RETUNES = 4
+_MARGIN = 0.88  # 32 chains give the error to an eighth, so a run that stopped as it first dipped would stop too soon
+
+
+class Progress(NamedTuple):
+    """A run so far."""
+
+    chains: nuts.Chains
+    leaps: Array
+    rounds: Array
+    totals: Round
+    origin: Array  # of the series that R-hat watches
+    moments: Array  # their sums and sums of squares, for each chain
+    divergences: Array
+    draws: Draws  # the latest
+
+
+def round_limit(tolerance: Any) -> Array:
+    """The most rounds that a run may take: enough for a kurtosis of a few hundred."""
+    return jnp.maximum(1000 / tolerance**2 / ROUND, 256)
+
+
+@compiled(static=("program", "options"))
+def judge(program: Program, options: Options, progress: Progress, tolerance: Array) -> Verdict:
+    """Whether to go on."""
+    count, draws = progress.rounds, progress.rounds * ROUND
+    found = jax.tree.map(lambda x: x / count, progress.totals)
+    values, bias, measures = conclude(program, options, found)
+    means, squares = progress.moments / count
+    agreement = r_hat(means, jnp.maximum(squares - means**2, 0)).max()
+    ess = jnp.minimum(nuts.CHAINS / (agreement**2 - 1), draws)
+    shared = {"draws": draws, "r_hat": agreement, "ess": ess, "divergences": progress.divergences}
+    measures |= {name: jnp.broadcast_to(x, measures["lack_of_fit"].shape) for name, x in shared.items()}
+    error = jnp.maximum(jax.vmap(program.lattice.error)(values.summaries).max(), stderr(values.log_evidence))
+    limit, tail = round_limit(tolerance), found.tails.k.max()
+    cases = {
+        Status.NOT_FINITE: ~jnp.isfinite(values.summaries).all(),
+        Status.RUNNING: count < 2,
+        Status.DIVERGING: progress.divergences > DIVERGENT * draws,
+        Status.DONE: (error <= tolerance) & (agreement <= 1.02) & (tail <= INFINITE_TAIL),
+        Status.UNMIXED: (agreement**2 - 1) * count > (R_HAT**2 - 1) * 16 * jnp.where(count < 8, jnp.inf, 1),
+        Status.INFINITE: (count >= 24) & (tail > INFINITE_TAIL),
+        Status.MISFIT: (count >= 8) & (bias > tolerance) & (bias > error / 2),
+        Status.SLOW: (count >= limit) | ((count >= 32) & (count * (error / tolerance) ** 2 > 4 * limit)),
+    }
+    status = jnp.select(list(cases.values()), list(map(int, cases)), int(Status.RUNNING))
+    return Verdict(Solution(values, found.derivatives, measures, None), status, error, tail)
+
+
+@compiled
+def _record(progress: Progress, found: Round, trace: Trace, run: nuts.Run) -> Progress:
+    watched = jnp.concatenate([trace.mean, *trace.variables, run.log_density[..., None]], axis=-1)
+    first = progress.totals is None
+    origin = watched[0, 0] if first else progress.origin
+    moments = jnp.stack([((watched - origin) ** power).mean(axis=1) for power in (1, 2)])
+    new = (jnp.ones(()), found, moments, run.diverged.sum(dtype=float))
+    old = (progress.rounds, progress.totals, progress.moments, progress.divergences)
+    count, totals, moments, divergences = new if first else jax.tree.map(jnp.add, old, new)
+    totals = totals if first else totals._replace(tails=progress.totals.tails.joined(found.tails))
+    return progress._replace(rounds=count, totals=totals, origin=origin, moments=moments, divergences=divergences)
+
+
+def draw(target: Target, chains: nuts.Chains) -> tuple[nuts.Chains, nuts.Run, Trace, Draws]:
+    """A round's draws."""
+    chains, run = nuts.sample(target, chains)
+    key = round_keys(chains.key)[2]
+    trace = complete(target, run.points, chains.centring, key)
+    weights = np.full(trace.log_density.shape, 1 / ROUND, trace.log_density.dtype)
+    return chains, run, trace, Draws(trace.point, trace.log_density, jnp.asarray(weights), key)
+
+
+def step(target: Target, options: Options, progress: Progress) -> Progress:
+    """One more round."""
+    chains, run, trace, draws = draw(target, progress.chains)
+    count = 8 if len(progress.leaps) <= 4 else 4
+    found = measure(target, options, chains, progress.leaps, run.points, trace, draws, count)
+    return _record(progress._replace(chains=chains, draws=draws), found, trace, run)
+
+
+@compiled
+def _retuned(progress: Progress) -> tuple[nuts.Chains, Array, Array]:
+    diverging = progress.divergences > DIVERGENT * ROUND / 3
+    leaps = retuned_leaps(progress.totals, progress.leaps)
+    chains = progress.chains._replace(log_step=progress.chains.log_step - jnp.where(diverging, 0.5, 0))
+    return chains, leaps, diverging | (leaps > progress.leaps).any()
+
+
+def begin(target: Target, options: Options, key: Array) -> Progress:
+    """Warm up, and make the first round that calls for no shorter step and no longer inner chains."""
+
+    def attempt(chains: nuts.Chains, leaps: Array) -> Progress:
+        return step(target, options, Progress(chains, leaps, *[None] * 6))  # type: ignore[arg-type]
+
+    def again(state: tuple[Any, Progress]) -> tuple[Any, Progress]:
+        return state[0] + 1, attempt(*_retuned(state[1])[:2])
+
+    first = attempt(nuts.warm_up(target, key), first_leaps(target.program, options))
+    return repeat(lambda state: (state[0] < _RETUNES) & _retuned(state[1])[2], again, (0, first))[1]
+
+
+def solve(target: Target, options: Options, key: Array, tolerance: Any) -> Verdict:
+    """A whole run."""
+    program, tolerance = target.program, _MARGIN * tolerance
+    progress = repeat(
+        lambda progress: judge(program, options, progress, tolerance).status == int(Status.RUNNING),
+        lambda progress: step(target, options, progress),
+        begin(target, options, key),
+    )
+    return with_data(target, options, judge(program, options, progress, tolerance), progress.draws)

@@ -1,0 +1,51 @@
+"""NumPyro models with known answers, and the check of an estimate against one."""
+
+import numpy as np
+import numpyro.distributions as dist
+from numpyro import deterministic, plate, sample
+
+import jppv
+from .helpers import SCHOOLS, assert_conserved, edges
+
+
+def eight_schools(y, se, prior_sd, scale, centred=False, new=False):
+    mu, tau = sample("mu", dist.Normal(0, prior_sd)), sample("tau", dist.HalfCauchy(scale))
+
+    def effect(name):
+        if centred:
+            return sample(name, dist.Normal(mu, tau))
+        return deterministic(name, mu + tau * sample(f"raw_{name}", dist.Normal()))
+
+    with plate("schools", len(y)):
+        effects = effect("effects" if new else "theta")
+        sample("y", dist.Normal(effects, se), obs=y)
+    sample("y_new", dist.Normal(effect("theta") if new else effects[0], 15))
+
+
+def sampled_schools(variables=("mu", "tau", "theta"), tolerance=0.01, **changes):
+    inputs = dict(y=np.array(SCHOOLS["y"], float), se=np.array(SCHOOLS["se"], float), prior_sd=5.0, scale=5.0) | changes
+    return jppv.from_numpyro(eight_schools, predict="y_new", variables=variables, inputs=inputs, tolerance=tolerance)
+
+
+def semi_conjugate(y, prior_sd=1.0, prior_rate=2.0):
+    mu, precision = sample("mu", dist.Normal(0, prior_sd)), sample("precision", dist.Gamma(3, prior_rate))
+    sample("y", dist.Normal(mu, precision**-0.5), obs=y)
+    sample("y_new", dist.Normal(mu, precision**-0.5))
+
+
+def all_terms(d, variables=None):
+    return np.stack([d.term(*edge) for edge in edges(variables or d.variables)], axis=-1)
+
+
+def assert_within_errors(found, errors, expected, count=3.5):
+    np.testing.assert_array_less(
+        abs(np.asarray(found) - np.asarray(expected)),
+        count * np.asarray(errors) + 1e-9 * (1 + abs(np.asarray(expected))),
+    )
+
+
+def assert_estimates(d, exact, count=3.5):
+    """Every term, the mean and the total, to so many of their own standard errors."""
+    for member in (lambda x: all_terms(x, d.variables), lambda x: x.mean, lambda x: x.total):
+        assert_within_errors(member(d), d.stderr(member), member(exact), count)
+    assert_conserved(d)
