@@ -45,6 +45,9 @@ if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - GROUPS.keys():
         sys.exit(f"Unknown group {unknown.pop()!r}. The groups are: {', '.join(GROUPS)}.")
     print(f"Python {platform.python_version()}, JAX {jax.__version__}\n\n{HEADER}", flush=True)
+    failed = []
     for name in sys.argv[1:] or GROUPS:
         # Each in a fresh process, since the state that one leaves the allocator in moves the next one's ratios.
-        subprocess.run([sys.executable, "-c", f"from bench.__main__ import report; report({name!r})"], check=True)
+        if subprocess.call([sys.executable, "-c", f"from bench.__main__ import report; report({name!r})"]):
+            failed.append(name)
+    sys.exit(f"These groups failed: {', '.join(failed)}." if failed else 0)

@@ -8,7 +8,6 @@ import jax
 import numba
 import numpy as np
 import xarray as xr
-import zarr
 from numpyro.infer.hmc import hmc
 from numpyro.infer.util import initialize_model
 
@@ -137,6 +136,8 @@ def hierarchy_statistics(n: np.ndarray, inner: np.ndarray, outer: np.ndarray, yb
 
 def write_zarr(path: Any, arrays: dict[str, np.ndarray], like: Any) -> None:
     """Arrays that are already in memory, written with the chunks and codecs that they have in the group `like`."""
+    import zarr
+
     group = zarr.create_group(path)
     for name, values in arrays.items():
         options = {"chunks": like[name].chunks, "compressors": like[name].compressors}

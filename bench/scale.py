@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import zarr
 
 import jppv
 from . import baselines, sweeps
@@ -35,6 +34,8 @@ def reduced() -> Iterator[Row]:
 
 
 def stored() -> Iterator[Row]:
+    import zarr  # which an accelerator's image may lack
+
     points = grid(512, 256, 256)
     with tempfile.TemporaryDirectory() as folder:
         paths = (Path(folder) / f"{number}.zarr" for number in range(100))

@@ -169,7 +169,7 @@ def _cells(path: Path, lines: list[str], names: Sequence[str]) -> tuple[_Cells, 
 
 def _decimal_mark(cells: _Cells, names: Sequence[str], continental: bool) -> str:
     """The one decimal mark under which every cell is a number."""
-    possible, doubtful = set(_NUMBER), None
+    possible, ambiguous = set(_NUMBER), None
     for name in names:
         for text in dict.fromkeys(cells.text[name]):
             fits = {mark for mark in possible if _NUMBER[mark].fullmatch(text)}
@@ -178,13 +178,13 @@ def _decimal_mark(cells: _Cells, names: Sequence[str], continental: bool) -> str
             if not fits:
                 raise cells.refuse(name, text, f"{text!r} is not a number." if text else _EMPTY)
             possible = fits
-            if not doubtful and ("," in text or ("." in text and continental)):
-                doubtful = name, text
+            if not ambiguous and ("," in text or ("." in text and continental)):
+                ambiguous = name, text
     if len(possible) == 1:
         return possible.pop()
-    if doubtful:
-        why = f"{doubtful[1]!r} could have a decimal mark or a thousands mark. Add a 0 or drop the mark."
-        raise cells.refuse(*doubtful, why)
+    if ambiguous:
+        why = f"{ambiguous[1]!r} could have a decimal mark or a thousands mark. Add a 0 or drop the mark."
+        raise cells.refuse(*ambiguous, why)
     return "."
 
 

@@ -16,7 +16,7 @@ from jppv_kernels.table import table_terms
 _CAPTIONS = Captions.of(
     ("past", "not knowing the past emissions"),
     ("next", "not having seen the next emission"),
-    residual="doubt about the next state that its emission leaves",
+    residual="uncertainty about the next state that its emission leaves",
 )
 MAX_HISTORIES = 2**20  # sequences of emissions behind plug-in estimates
 _ROUNDED = 2e-3  # probabilities typed to three places are accepted, and rescaled to sum to 1

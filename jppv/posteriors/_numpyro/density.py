@@ -174,7 +174,7 @@ class Target(eqx.Module):
     def predict(
         self, point: Point, key: Array, centring: Array | None = None, live: Mapping[str, Array] | None = None
     ) -> Trace:
-        """A trace to a point that has all but the averaged sites, with Y's moments averaged over draws of those.
+        """A trace at a point that has all but the averaged sites, with Y's moments averaged over draws of those.
 
         What noise is left in m is one more latent variable, so that any number of draws gives the right terms.
         """
