@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -21,12 +22,12 @@ GRID = {"n": range(256), "level_sd.mu": np.linspace(1, 2, 2048)}
 OPTIONS = [{}, {"reduce": "n"}, {"reduce": list(GRID)}]
 
 
-@pytest.mark.parametrize("case", ["at_random", "inside_submit", "inside_the_collector"])
+@pytest.mark.parametrize("case", ["at_random", "inside_submit", "inside_the_collector", "beside_another_thread"])
 def test_in_a_process_of_its_own(case, tmp_path):
     code = f"import tests.sweep.test_interrupts as t; t.{case}(t.Path({str(tmp_path)!r}))"
     start = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
     assert (
-        subprocess.run([sys.executable, "-c", start + code], cwd=Path(__file__).parents[2], timeout=900).returncode == 0
+        subprocess.run([sys.executable, "-c", start + code], cwd=Path(__file__).parents[2], timeout=600).returncode == 0
     )
 
 
@@ -60,7 +61,7 @@ def at_random(folder, presses=300):
 
 
 def inside_submit(folder):
-    """The press comes while the pool holds a lock, which an exception there would leave held."""
+    """Presses come in a burst while the pool holds a lock, which an exception there would leave held."""
     submit = ThreadPoolExecutor.submit
 
     def pressed(pool, *arguments):
@@ -91,3 +92,19 @@ def inside_the_collector(folder):
     with pytest.raises(KeyboardInterrupt):
         jppv.sweep(hierarchy(), GRID, store=folder / "a.zarr", output=output)
     assert not (folder / "a.zarr" / "zarr.json").exists()
+
+
+def beside_another_thread(folder):
+    """A sweep in another thread goes on."""
+    found = []
+
+    def output(d):
+        with suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        (thread := threading.Thread(target=lambda: found.append(jppv.sweep(hierarchy(), GRID)))).start()
+        thread.join()
+        return {"x": d.total}
+
+    with pytest.raises(KeyboardInterrupt):
+        jppv.sweep(hierarchy(), GRID, output=output)
+    assert found[0].total.shape == (256, 2048)
