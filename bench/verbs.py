@@ -15,7 +15,6 @@ import xarray as xr
 
 import jppv
 from jppv._cli.catalogue import STARTERS, write_starter
-from jppv._cli.config import load
 from .process import python
 from .timing import seconds
 
@@ -47,6 +46,8 @@ def _least_n(model: jppv.Model) -> None:
 
 
 def _cells(path: Path) -> Iterator[str]:
+    from jppv._cli.config import load  # whose libraries an accelerator's image may lack
+
     model, grid, *_ = load(path)
     name = next(iter(grid), _ARRAYS.get(path.stem))
 

@@ -6,7 +6,7 @@ Each name is imported when it is first used, so that `import jppv` and `jppv --h
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ._base import VERSION
+from ._base import VERSION as __version__
 
 if TYPE_CHECKING:
     from . import extend as extend, models as models, plot as plot
@@ -29,8 +29,6 @@ if TYPE_CHECKING:
     from .models._table import Table as Table
     from .posteriors._draws.model import from_draws as from_draws
     from .posteriors._from_numpyro import from_numpyro as from_numpyro
-
-__version__ = VERSION
 
 _VERBS = ("decompose", "minimize", "over_grid", "sample_size", "sensitivity", "structure", "sweep")
 _HOMES = {name: f"._verbs.{name}" for name in _VERBS} | {name: f".{name}" for name in ("extend", "models", "plot")}

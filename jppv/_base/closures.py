@@ -1,68 +1,83 @@
-"""New views of NumPy arrays, to hand to JAX.
+"""The NumPy arrays that a user's function refers to.
 
 While any trace holds JAX's conversion of an array, JAX reuses it for that array: in either precision, and whatever has
-been written to the array since. It has never seen a new view.
+been written to the array since. It has never seen a new view, which to all other code is the same data.
 """
 
+import gc
 import sys
-from copy import copy
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from types import CellType, CodeType, FunctionType, MethodType
+from itertools import islice
+from operator import is_
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
 
-_DEPTH = 6  # references that are followed from a function
-_LONGEST = 1000  # entries in a container that is searched
+_MOST = 20_000  # objects that are searched, the nearest first
 
 
 def is_library(module: str) -> bool:
     """Whether a module is installed code, and not the user's own."""
     package = module.partition(".")[0]
     installed = "-packages" in str(getattr(sys.modules.get(package), "__file__", None)) and package != "__main__"
-    return installed or package in sys.stdlib_module_names or package.startswith("jppv")
+    return installed or package in sys.stdlib_module_names or package in ("jppv", "jppv_kernels")
 
 
 def _names(code: CodeType) -> set[str]:
     return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
-def with_unshared_data(value: Any, path: tuple[int, ...] = ()) -> Any:
-    """A function or object with a new view of each array that it refers to. What refers to none is not copied."""
-    if isinstance(value, np.ndarray):
-        return value.view()
-    if len(path) > _DEPTH or id(value) in path or isinstance(value, type):
-        return value
+def _references(x: Any) -> Iterator[tuple[Any, Callable[[Any], None] | None]]:
+    """What an object refers to, each with the way to put something else in its place, if there is one."""
+    if isinstance(x, dict | list):
+        base: Any = dict if isinstance(x, dict) else list
+        yield from ((value, partial(base.__setitem__, x, at)) for at, value in getattr(base, "items", enumerate)(x))
+    elif isinstance(x, FunctionType):
+        known = {} if is_library(x.__globals__.get("__name__", "")) else x.__globals__
+        yield from ((known[name], partial(known.__setitem__, name)) for name in known and _names(x.__code__) & {*known})
+        yield from ((getattr(x, name), partial(setattr, x, name)) for name in ("__defaults__", "__kwdefaults__"))
+        yield from ((cell, None) for cell in x.__closure__ or ())
+    elif isinstance(x, CellType):
+        yield from ((value, partial(setattr, x, "cell_contents")) for value in gc.get_referents(x))
+    elif isinstance(x, type | ModuleType):
+        own = {} if is_library(getattr(x, "__module__", None) or x.__name__) else vars(x)
+        yield from ((value, partial(setattr, x, name)) for name, value in own.items() if name != "__builtins__")
+        yield from ((base, None) for base in getattr(x, "__bases__", ()))
+    elif type(x) is partial:
+        yield x.args, lambda args: x.__setstate__((x.func, args, x.keywords, vars(x)))  # type: ignore[attr-defined]
+        yield from ((x.func, None), (x.keywords, None))
+    else:
+        slots = (slot for slot in vars(type(x)).values() if isinstance(slot, MemberDescriptorType))
+        for slot in slots if hasattr(type(x), "__slots__") else ():
+            with suppress(AttributeError):  # which is empty
+                yield slot.__get__(x), partial(slot.__set__, x)
+        yield vars(x) if type(x).__dictoffset__ else None, None
+        yield from ((value, None) for value in gc.get_referents(x) if not type(x).__module__.startswith("jax"))
 
-    def changed(entries: Any) -> dict[Any, Any]:
-        found = ((key, old, with_unshared_data(old, (*path, id(value)))) for key, old in entries)
-        return {key: new for key, old, new in found if new is not old}
 
-    if isinstance(value, FunctionType) and not is_library((known := value.__globals__).get("__name__", "")):
-        cells, named = value.__closure__ or (), changed((x, known[x]) for x in _names(value.__code__) if x in known)
-        closed = changed((i, cell.cell_contents) for i, cell in enumerate(cells) if cell != CellType())
-        defaults = changed(enumerate([value.__defaults__, value.__kwdefaults__]))
-        if named or closed or defaults:
-            cells = tuple(CellType(closed[i]) if i in closed else cell for i, cell in enumerate(cells))
-            twin = FunctionType(value.__code__, known | named if named else known, closure=cells)
-            twin.__defaults__ = defaults.get(0, value.__defaults__)
-            twin.__kwdefaults__ = defaults.get(1, value.__kwdefaults__)
-            twin.__dict__.update(vars(value))
-            return twin
-    elif isinstance(value, MethodType):
-        if new := changed(enumerate([value.__func__, value.__self__])):
-            return MethodType(new.get(0, value.__func__), new.get(1, value.__self__))
-    elif type(value) is partial:
-        if new := changed(enumerate([value.func, value.args, value.keywords])):
-            return partial(new.get(0, value.func), *new.get(1, value.args), **new.get(2, value.keywords))
-    elif isinstance(value, dict | list | tuple):
-        entries = value.items() if isinstance(value, dict) else enumerate(value)
-        if len(value) <= _LONGEST and (new := changed(entries)):
-            if isinstance(value, dict):
-                return copy(value) | new
-            return getattr(value, "_make", type(value))(new.get(i, entry) for i, entry in enumerate(value))
-    elif not is_library(module := type(value).__module__) or module in ("types", "numpyro.handlers"):
-        attributes = getattr(value, "__dict__", {})
-        if new := changed(attributes.items()):
-            vars(value := copy(value)).update(new)
+def _renewed(value: Any, views: dict[int, np.ndarray]) -> Any:
+    if type(value) is np.ndarray:
+        return views.setdefault(id(value), value.view())
+    if type(value) is tuple or (type(value).__base__ is tuple and hasattr(value, "_make")):
+        entries = [_renewed(entry, views) for entry in value]
+        return value if all(map(is_, entries, value)) else tuple.__new__(type(value), entries)
     return value
+
+
+@contextmanager
+def with_new_views(root: Any) -> Iterator[None]:
+    """Within this, a new view stands in for each array that can be reached from `root`. No other object is copied."""
+    waiting, seen, views = [root], set(), dict[int, np.ndarray]()
+    with ExitStack() as undo:
+        for x in islice(waiting, _MOST):
+            for value, put in list(islice(_references(x), _MOST)):
+                if put and (new := _renewed(value, views)) is not value:
+                    put(new)
+                    undo.callback(put, value)
+                if id(value) not in seen and not isinstance(value, str | int | float | None | np.ndarray):
+                    seen.add(id(value))
+                    waiting.append(value)
+        yield

@@ -1,5 +1,6 @@
 """Columns of numbers and of labels from a delimited text file, as spreadsheets save one."""
 
+import codecs
 import csv
 import io
 import re
@@ -7,14 +8,14 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chardet
 import numpy as np
 
 from jppv._base.names import unknown
 
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
+_ENCODINGS: Any = {"include_encodings": ("utf-8", "utf-16", "utf-32", "cp1252", "latin-1"), "prefer_superset": True}
 _DELIMITERS = ",;\t| "
 _HEADER_WITHIN = 1000  # lines
 _TOTAL = re.compile(r"(?:.* |sub)?totals?(?: \(.*\))?:?", re.IGNORECASE)
@@ -54,15 +55,14 @@ class _Cells(NamedTuple):
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     """A file in UTF-8, UTF-16 or Western Windows' code page, unless `encoding` names another."""
-    data = path.read_bytes()
-    encoding = encoding or chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+    data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    encoding = encoding or chardet.detect(data, max_bytes=len(data) + 1, **_ENCODINGS)["encoding"]
     try:
-        text = data.decode(encoding) if encoding else "\0"
+        if encoding and "\0" not in (text := data.decode(encoding)):
+            return text.removeprefix("\N{BYTE ORDER MARK}")
     except (LookupError, UnicodeDecodeError):
-        raise ValueError(f"{path} cannot be read as {encoding!r}. Give its `encoding`, such as 'cp1250'.") from None
-    if "\0" in text:
-        raise ValueError(f"{path} is not text. Save a spreadsheet as CSV (UTF-8).")
-    return text.removeprefix("\N{BYTE ORDER MARK}")
+        raise ValueError(f"{path} cannot be read as {encoding!r}. Save it as UTF-8, or mend its `encoding`.") from None
+    raise ValueError(f"{path} is not text. Save a spreadsheet as CSV (UTF-8).")
 
 
 def tidy(text: str) -> str:

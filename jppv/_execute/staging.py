@@ -4,8 +4,10 @@
 or array. So each verb traces the function afresh, and JAX's caches know it by the program that results.
 """
 
+import operator
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -16,20 +18,24 @@ import numpy as np
 from jax.extend.core import JaxprTypeError, Literal, check_jaxpr, jaxprs_in_params
 from jax.tree_util import Partial
 
-from jppv._base.closures import with_unshared_data
+from jppv._base.closures import with_new_views
 from jppv._base.precision import is_float, is_traced, unshared
 from jppv_kernels.closures import hoisted
 from .fingerprint import of_program
 
 
+@dataclass(eq=False, repr=False)
 class Pinned:
     """There is one for each distinct program. It calls the function that was last seen to compute that."""
 
-    def __init__(self, fn: Any, signature: Any = None, example: Any = None) -> None:
-        self.fn, self.signature, self.example = fn, signature, example
+    fn: Any
+    renews: bool = False  # whether JAX may hold stale conversions of the arrays that it reads
+    signature: Any = None
+    example: Any = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return with_unshared_data(self.fn)(*args, **kwargs)
+        with with_new_views((self.fn, args, kwargs)) if self.renews else nullcontext():
+            return self.fn(*args, **kwargs)
 
 
 _known = WeakValueDictionary[Any, Pinned]()
@@ -46,6 +52,17 @@ def call_staged(fn: Callable[..., Any], *arguments: Any) -> Any:
     """`fn(*arguments)` under a trace that will be cached, which then holds none of the user's own arrays."""
     replay, constants = _stage(fn, *arguments)
     return replay(constants, *arguments)
+
+
+def _stage_now(fn: Any, probe: Callable[..., Any], *examples: Any) -> tuple[Any, ...]:
+    """A second try has new views, if an array was converted or types clashed: JAX may have held an old conversion."""
+    with suppress(TypeError):
+        replay, constants = _stage(partial(probe, Pinned(fn)), *examples)
+        if all(
+            x.itemsize != 4 and jnp.result_type(float) == np.float64 for x in constants if isinstance(x, np.ndarray)
+        ):
+            return False, replay, constants
+    return True, *_stage(partial(probe, Pinned(fn, renews=True)), *examples)
 
 
 def _beyond_values(jaxpr: Any) -> Iterator[Any]:
@@ -71,9 +88,9 @@ def _gradient_digest(jaxpr: Any, eqn: Any) -> str:
     return of_program(jax.make_jaxpr(jax.grad(loss, allow_int=True))(shapes), range(len(shapes)))
 
 
-def _intern(fn: Any, replay: Any, constants: list[Any], signature: Any) -> Pinned:
+def _intern(fresh: Pinned, replay: Any, constants: list[Any]) -> Pinned:
     digest = of_program(replay.jaxpr, [*constants, *range(len(constants), len(replay.jaxpr.invars))])
-    key = (digest, signature, jax.tree.structure(replay.example), *_beyond_values(replay.jaxpr))
+    key = (digest, fresh.signature, jax.tree.structure(replay.example), *_beyond_values(replay.jaxpr))
     if (found := _known.get(key)) is None:
         try:
             check_jaxpr(replay.jaxpr)
@@ -82,8 +99,8 @@ def _intern(fn: Any, replay: Any, constants: list[Any], signature: Any) -> Pinne
                 "Your function reads a NumPy array that JAX still holds in another precision, for an earlier trace. "
                 "Pass it among the inputs, or make it anew with .copy()."
             ) from error
-        found = _known[key] = Pinned(fn, signature, replay.example)
-    found.fn = fn
+        found = _known[key] = fresh
+    found.fn, found.renews = fresh.fn, fresh.renews
     return found
 
 
@@ -99,10 +116,9 @@ def pin(fn: Any, probe: Callable[..., Any], *examples: Any) -> Pinned:
         if fn.signature == signature:
             return fn
         fn = fn.fn
-    replay, constants = _stage(partial(probe, Pinned(fn)), *examples)
-    if any(map(is_traced, constants)):  # which belong to this call alone
-        return Pinned(fn, signature, replay.example)
-    return _intern(fn, replay, constants, signature)
+    renews, replay, constants = _stage_now(fn, probe, *examples)
+    fresh = Pinned(fn, renews, signature, replay.example)
+    return fresh if any(map(is_traced, constants)) else _intern(fresh, replay, constants)  # tracers last one call
 
 
 def staged(argument: str, fn: Any, *examples: Any) -> Any:
@@ -110,7 +126,8 @@ def staged(argument: str, fn: Any, *examples: Any) -> Any:
     if not callable(fn):
         raise TypeError(f"`{argument}` must be a function; got {fn!r:.80}.")
     try:
-        replay, constants = _stage(Pinned(fn), *examples)
+        _, replay, constants = _stage_now(fn, operator.call, *examples)
     except jax.errors.JAXTypeError as error:
         raise TypeError(f"`{argument}` is traced, so write it with jax.numpy, and without float() or `if`.") from error
-    return Partial(_intern(replay, replay, [], _signature((constants, jax.tree.leaves(examples)))), constants)
+    signature = _signature((constants, jax.tree.leaves(examples)))
+    return Partial(_intern(Pinned(replay, False, signature, replay.example), replay, []), constants)

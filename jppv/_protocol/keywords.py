@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from jppv._base.closures import with_unshared_data
 from jppv._base.precision import is_key, traced_dtype
 from . import priors
 from .abilities import CallsUserCode
@@ -41,13 +40,9 @@ def _hashable(value: Any) -> Any:
     return tuple(np.asarray(value).tolist()) if hasattr(value, "__array__") and np.ndim(value) else value
 
 
-def _opened(value: Any) -> Any:
-    return with_unshared_data(value.value) if isinstance(value, Static) else value
-
-
 def as_keywords(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Stored inputs, as the function takes them."""
-    return jax.tree.map(_opened, dict(arguments), is_leaf=_is_opaque)
+    return jax.tree.map(lambda x: x.value if isinstance(x, Static) else x, dict(arguments), is_leaf=_is_opaque)
 
 
 class KeywordInputs(Inputs):

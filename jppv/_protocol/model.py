@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -77,7 +78,7 @@ class Model(eqx.Module):
     ) -> Decomposition:
         """A decomposition from the mean, total and residual, then the layout's columns as scalars or vectors."""
         mean, total, residual, *terms = values
-        parts = tuple(term.reshape(-1) for term in terms)
+        parts = tuple(jnp.asarray(term).reshape(-1) for term in terms)
         return Decomposition(self.variables, mean, total, residual, parts, layout, captions, method, measures, evidence)
 
     def inputs(self) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jppv._base.closures import is_library
 from .domains import NUMBER, Domain
 
 
@@ -51,6 +52,12 @@ def parameters(prior: Any) -> dict[str, Any]:
     if not whole or (inner is not None and not inner) or found.keys() & (inner or {}).keys():
         return {}
     return found | (inner or {})
+
+
+def is_standard(prior: Any) -> bool:
+    """Whether it is one of a library's families, which its parameters determine."""
+    plain = is_library(type(prior).__module__) and bool(parameters(prior))
+    return plain and ("base_dist" not in _own(prior) or is_standard(prior.base_dist))
 
 
 def rebuild(prior: Any, values: dict[str, Any]) -> Any:

@@ -77,10 +77,8 @@ def _headline(d: Terms) -> Section:
 
 def _own_order(d: Terms) -> Section:
     errors = d.stderr(lambda d: [value for _, _, value in _own_terms(d)])
-    rows = [
-        (phrase, term, with_error(value, error), percent(value / d.total))
-        for (phrase, term, value), error in zip(_own_terms(d), errors)
-    ]
+    terms = zip(_own_terms(d), errors)
+    rows = [(phrase, term, with_error(x, error), percent(x / d.total)) for (phrase, term, x), error in terms]
     return [_lead(d), Rows([("source", "term", "variance", "share"), *rows], 2)]
 
 

@@ -165,10 +165,9 @@ class Terms(eqx.Module):
         error = error[..., None] + 2 * np.asarray(self.stderr(lambda d: d.take(columns) - share * d.total[..., None]))
         certain = (terms == 0) & (np.asarray(self.stderr(lambda d: d.take(columns))) == 0)
         below = certain | (terms + error < share * total)
-        return tuple(
-            Term(self.variables[variable[e]], tuple(v for i, v in enumerate(self.variables) if given[e] >> i & 1))
-            for e in np.flatnonzero(below.reshape(-1, len(given)).all(axis=0))
-        )
+        small = ((variable[e], given[e]) for e in np.flatnonzero(below.reshape(-1, len(given)).all(axis=0)))
+        names = self.variables
+        return tuple(Term(names[i], tuple(v for j, v in enumerate(names) if mask >> j & 1)) for i, mask in small)
 
     @_precise
     def stderr(self, fn: Callable[[Self], Any]) -> Any:

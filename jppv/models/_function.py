@@ -52,6 +52,8 @@ class FunctionModel(KeywordModel):
         return _build(traced_dtype(()), self.fn, self).explain_failure()
 
     def point(self, context: Context) -> Outcome:
+        if self.needs_fit():  # its model holds a function, which may close over the traced inputs
+            return call_staged(lambda model: evaluate(_build(context.dtype, self.fn, model), *context), self)
         return evaluate(call_staged(partial(_build, context.dtype, self.fn), self), *context)
 
 

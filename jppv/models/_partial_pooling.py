@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jppv._base.closures import is_library
 from jppv._execute import pin
 from jppv._protocol import priors, substitute
 from jppv._protocol.domains import INDEX, NON_NEGATIVE, POSITIVE, POSITIVE_SPREAD, PRIOR, REAL
@@ -96,7 +95,7 @@ class PartialPooling(Model):
         )
 
     def pinned(self, dtype: np.dtype) -> Self:
-        if is_library(type(prior := self.tau_prior).__module__) and priors.parameters(prior):
+        if priors.is_standard(prior := self.tau_prior):
             return self
         return substitute(self, {}, _behaviour=pin(self._behaviour, _prior_methods, prior, np.ones((), dtype)))
 

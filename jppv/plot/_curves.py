@@ -7,8 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from . import _style
-from ._path import IN_TURN, Order, path
-from ._select import At, Result, select
+from ._select import IN_TURN, At, Order, Result, path, select
 
 _MARKERS = "os^Dv<>"  # which with the dashes tell the lines apart in black and white
 _DASHES = ("-", "--", "-.", ":")

@@ -46,11 +46,8 @@ def lattice(
     if structure is not None and not (isinstance(structure, Structure) and structure.variables == d.variables):
         raise ValueError(f"`structure` must be jppv.structure(model), for the variables {d.variables}.")
     own, short = d.captions.order, _style.letters(d, 9 if k <= _NUMBERED else 1)
-    nodes = {
-        frozenset(subset): np.array([size, (rank + 0.5) / comb(k, size)])
-        for size in range(k + 1)
-        for rank, subset in enumerate(combinations(own, size))
-    }
+    levels = ((size, *pair) for size in range(k + 1) for pair in enumerate(combinations(own, size)))
+    nodes = {frozenset(subset): np.array([size, (rank + 0.5) / comb(k, size)]) for size, rank, subset in levels}
     edges = ((name, known) for known in nodes for name in own if name not in known)
     terms = [Term(name, tuple(v for v in d.variables if v in known)) for name, known in edges]
     values, errors = _style.measured(d, lambda d: np.array([d.term(*term) for term in terms]), share=share)

@@ -12,8 +12,7 @@ from matplotlib.ticker import NullFormatter
 from jppv._base.names import Names, as_names
 from jppv._result import percent, symbol
 from . import _style
-from ._path import IN_TURN, Order, path
-from ._select import At, Axis, Result, free_axes, select
+from ._select import IN_TURN, At, Axis, Order, Result, free_axes, path, select
 from ._style import ERRORS, INK
 
 _HATCH, _FAINT = "///", (0, 0, 0, 0.35)

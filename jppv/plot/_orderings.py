@@ -13,8 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from jppv._base.names import as_names
 from jppv._result import EVERY_ORDER, Decomposition, number, percent
 from . import _style
-from ._path import Order, path
-from ._select import At, Result, select
+from ._select import At, Order, Result, path, select
 from ._style import GREY, INK, PLAIN
 
 _STUB = 0.14  # the length that a long residual is cut to, over that of the terms

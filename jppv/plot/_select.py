@@ -1,7 +1,7 @@
-"""The part of a result that a plot shows: up to two axes, with every other dimension held at one coordinate."""
+"""The part of a result that a plot shows: one order's terms, over up to two axes, with other dimensions held."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -11,12 +11,14 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from jppv._base.labels import Labels, is_labelled, labels_of
-from jppv._base.names import unknown
+from jppv._base.names import Names, as_names, unknown
 from jppv._result import Decomposition
-from ._style import PLAIN, logarithmic, ticks, wrapped
+from ._style import GREY, PLAIN, colours, logarithmic, measured, ticks, wrapped
 
 Result = Any  # a `Decomposition`, or a sweep's Dataset
 At = Mapping[str, Any] | None
+Order = str | Iterable[Names] | None
+IN_TURN = "each given\nthose above"
 _POINTS = "point"  # the dimension of a design, whose coordinates are the inputs
 _MOST = {1: 4000, 2: 500}  # values along each axis, by the number of axes: more than a figure can show
 _MOST_POINTS = 20_000
@@ -192,3 +194,30 @@ def select(result: Result, names: Sequence[str | None], at: At) -> Selection:
     caption = ", ".join(f"{axis.name} = {_text(axis.values[i])}" for axis, i in held.values())
     axes = [axis._replace(values=axis.values[kept[axis.dim]]) for axis in axes]
     return Selection(dataclasses.replace(d, labels=Labels()), axes, caption and f"at {caption}", index)
+
+
+class Path(NamedTuple):
+    """For each step and then the residual: its name and colour, and along the last axis its values and errors."""
+
+    names: list[str]
+    colours: list[str]
+    values: np.ndarray
+    errors: np.ndarray
+
+
+def steps(d: Decomposition, order: Order) -> tuple[tuple[Any, ...], list[str], list[str]]:
+    """An order, and the names and colours of its steps and the residual. A block has its first variable's colour."""
+    order = d.expansion(order).order
+    blocks = [as_names(step) for step in order]
+    return order, [*map(" + ".join, blocks), "residual"], [*(colours(d)[block[0]] for block in blocks), GREY]
+
+
+def path(d: Decomposition, order: Order, *, share: bool) -> Path:
+    """The terms of an order, by default the model's own."""
+    order, names, shades = steps(d, order)
+
+    def terms(d: Decomposition) -> np.ndarray:
+        expansion = d.expansion(order)
+        return np.concatenate([expansion.terms, expansion.residual[..., None]], axis=-1)
+
+    return Path(names, shades, *measured(d, terms, share=share))

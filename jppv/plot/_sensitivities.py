@@ -8,8 +8,7 @@ from matplotlib.patches import Patch
 
 from jppv._result import Decomposition, Derivative, Sensitivities
 from . import _style
-from ._path import IN_TURN, Order, steps
-from ._select import At, select, take
+from ._select import IN_TURN, At, Order, select, steps, take
 from ._style import INK
 
 _MOST = 16  # rows

@@ -75,9 +75,8 @@ def _design(sizes: tuple[int, ...], subsets: tuple[int, ...], draws: int, rich: 
 
     needs = np.array([0, *elements, *elements[squares], *(reduce(or_, (owners[at] for at, _ in p)) for p in products)])
     costs = np.array([*map(basis.cost, products)])
-    costs = np.concatenate(
-        [np.zeros(1 + len(elements)), np.full(len(squares), _LEVELS[2]), costs / costs.max(initial=1)]
-    )
+    costs = costs / costs.max(initial=1)
+    costs = np.concatenate([np.zeros(1 + len(elements)), np.full(len(squares), _LEVELS[2]), costs])
     levels = np.unique(np.searchsorted(_LEVELS if rich else _LEVELS[2::3], costs), return_inverse=True)[1]
     order = np.argsort(levels, kind="stable")
     columns = [order[needs[order] & ~subset == 0] for subset in subsets]

@@ -42,9 +42,8 @@ def _along(axis: int, summand: Callable[..., Array], *arrays: Array) -> Array:
     levels = arrays[0].shape[axis]
     if levels > 32:
         return summand(*arrays).sum(axis)
-    first, *rest = (
-        summand(*(jax.lax.index_in_dim(x, i % x.shape[axis], axis, False) for x in arrays)) for i in range(levels)
-    )
+    slices = ([jax.lax.index_in_dim(x, i % x.shape[axis], axis, False) for x in arrays] for i in range(levels))
+    first, *rest = (summand(*level) for level in slices)
     return sum(rest, first)
 
 

@@ -57,6 +57,8 @@ def test_files_as_people_save_them(tmp_path, form):
         ("y,quality\n1,average\n2,good\n3,average\n", [1, 2, 3]),
         ('y,note\n1\n2,"rain, wind\nredo"\n', [1, 2]),
         ("x,y\n1,2,\n3,4\n", [2, 4]),
+        (b"\xef\xbb\xbfy,note\n1,caf\xe9\n", [1]),
+        ("y,town\n1,Zürich\n".encode("cp850"), [1]),
     ],
 )
 def test_what_the_rest_of_a_file_settles(tmp_path, content, expected):
@@ -66,6 +68,11 @@ def test_what_the_rest_of_a_file_settles(tmp_path, content, expected):
 def test_a_lone_missing_value_is_no_empty_row(tmp_path):
     with pytest.raises(ValueError, match="line 3, column 'y': the cell is empty"):
         read(tmp_path, 'y\n1\n""\n3\n', ["y"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "UTF8"])
+def test_a_named_encoding(tmp_path, encoding):
+    assert read(tmp_path, "Größe\n2\n".encode(encoding), ["Größe"], [], encoding).numbers["Größe"] == 2
 
 
 def test_other_code_pages(tmp_path):

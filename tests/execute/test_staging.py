@@ -1,7 +1,7 @@
 """A result follows from what a user's function computes now, and an unchanged function compiles nothing."""
 
 import dataclasses
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpyro import handlers, sample
+from scipy.optimize import OptimizeResult
 
 import jppv
 from jppv import models
@@ -96,6 +97,10 @@ ROUTES = {
         [2, 14],
     ),
 }
+
+
+def _first(load):
+    return jnp.asarray(load())[0]
 
 
 def _calling(read):
@@ -239,6 +244,61 @@ def test_closures_over_traced_values_stay_with_their_call():
     assert [jax.grad(total)(noise) for noise in (1.0, 3.0)] == [2, 6]
 
 
+def _masked(sd):
+    return dist.Normal(0, sd).mask(False)
+
+
+def _stretched(sd):
+    class Forward(dist.transforms.Transform):
+        def __call__(self, x):
+            return sd * x
+
+        def tree_flatten(self):
+            return (), ((), {})
+
+    return dist.TransformedDistribution(dist.Normal(0, 1), Forward())
+
+
+@pytest.mark.parametrize("family", [_masked, _stretched])
+def test_sites_that_differ_in_nothing_but_their_draws_are_told_apart(family):
+    def residual(sd):
+        def model():
+            sample("mu", dist.Normal(0, 1))
+            sample("y_new", family(sd))
+
+        return jppv.decompose(jppv.from_numpyro(model, predict="y_new", variables="mu")).residual
+
+    assert [residual(2.0), residual(5.0)] == pytest.approx([4, 25], rel=1e-6)
+
+
+def test_a_model_may_close_over_the_inputs_of_from_function():
+    model = jppv.from_function(lambda sd: located(lambda: sd), {"sd": 1.0})
+    np.testing.assert_allclose(jppv.sweep(model, {"sd": [1, 3]}).total, [1.2, 9.2], rtol=1e-6)
+
+
+def test_the_users_objects_are_neither_copied_nor_left_changed():
+    array = np.float32([2])
+    first, fit = Holder(array), OptimizeResult(x=array)
+    table = {"chosen": first, "calls": 0}
+
+    def read():
+        table["calls"] += 1
+        return jnp.sum(jnp.asarray(fit.x)) * (1 if table["chosen"] is first else 9)
+
+    assert jppv.decompose(noisy(read)).residual == 4
+    assert table["calls"] and first.data is fit.x is array
+
+
+class Slotted:
+    __slots__ = ("data",)
+
+    def __init__(self, data):
+        self.data = data
+
+    def __call__(self):
+        return jnp.asarray(self.data)[0]
+
+
 @dataclasses.dataclass
 class Holder:
     data: np.ndarray
@@ -254,6 +314,10 @@ class Holder:
         lambda x: lambda y=x: jnp.asarray(y)[0],
         lambda x: partial(lambda table: jnp.asarray(table["rows"][0])[0], {"rows": [x]}),
         lambda x: Holder(x).read,
+        Slotted,
+        lambda x: partial(lambda y: jnp.asarray(y)[0], x),
+        lambda x: type("Class", (Holder,), {"data": x, "__init__": lambda _: None})().read,
+        lambda x: partial(_first, cache(lambda: x)),
         lambda x: handlers.seed(lambda: jnp.asarray(x)[0], 0),
     ],
 )

@@ -26,8 +26,8 @@ class Waits(Model):
     def point(self, context):
         mean = (2 + self.n * self.ybar) / (self.shape + self.n - 1)
         term = mean**2 / (self.shape + self.n - 2)
-        layout, captions = Listed(2, (0, 0, ZERO, ZERO)), Captions.plain(self.variables)
-        return self.result(layout, captions, mean, mean**2 + 2 * term, mean**2 + term, term), True
+        layout, captions = Listed(2, (0, 0, 1, ZERO)), Captions.plain(self.variables)
+        return self.result(layout, captions, mean, mean**2 + 2 * term, mean**2 + term, term, 0.0), True
 
 
 class AbleWaits(Waits):

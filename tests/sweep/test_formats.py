@@ -37,7 +37,8 @@ def test_an_estimate_keeps_its_errors():
     assert d.stderr(lambda d: d.term("b", "a")) == pytest.approx(0.12854394811599598, rel=1e-12)
 
 
-def test_replacing_a_store_leaves_none_of_its_arrays(tmp_path):
+def test_replacing_a_store_leaves_only_the_users_arrays(tmp_path):
     store = Path(shutil.copytree(FOLDER / "hierarchy.zarr", tmp_path / "a.zarr"))
+    xr.open_zarr(store).assign_coords(cost=("n", [3, 4]))[["cost"]].to_zarr(store, mode="a", consolidated=False)
     jppv.sweep(hierarchy(), {"ybar": [1]}, output=lambda d: {"x": d.total}, store=store, overwrite=True)
-    assert {entry.name for entry in store.iterdir()} == {"x", "ybar", "zarr.json"}
+    assert {entry.name for entry in store.iterdir()} == {"cost", "x", "ybar", "zarr.json"}

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -184,7 +185,10 @@ def test_the_users_files_in_a_store_are_kept(tmp_path, monkeypatch, first):
     with pytest.MonkeyPatch.context() as patch, suppress(OSError):
         interrupt(patch, {"finished": np.inf, "interrupted": 1, "without a block": 0}[first], OSError())
         jppv.sweep(hierarchy(), GRID, store=".")
-    mine = [Path(name) for name in ("script.py", "a.partial", "figures/c/0", "total/notes.txt", "n/notes.txt")]
+    mine = [
+        Path(name)
+        for name in ("script.py", "a.partial", "figures/c/0", "total/notes.txt", "total/c/notes.txt", "n/notes.txt")
+    ]
     for file in mine:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text("mine")
@@ -193,6 +197,18 @@ def test_the_users_files_in_a_store_are_kept(tmp_path, monkeypatch, first):
         xr.testing.assert_allclose(ds, jppv.sweep(hierarchy(), {"ybar": [1, 2]}))
     assert all(file.read_text() == "mine" for file in mine)
     assert not Path("level_sd.mu").exists() and list(Path("n").iterdir()) == [mine[-1]]
+
+
+def test_nothing_is_written_or_deleted_through_a_link(store):
+    other = store.with_name("other.zarr")
+    for path in (store, other):
+        jppv.sweep(hierarchy(), GRID, store=path)
+    shutil.rmtree(store / "total")
+    (store / "total").symlink_to(other / "total")
+    before = files(store.parent)
+    with pytest.raises(ValueError, match="total is in the way"):
+        jppv.sweep(hierarchy(noise_sd=9), GRID, store=store, overwrite=True)
+    assert files(store.parent) == before
 
 
 def test_an_array_that_the_user_added_is_kept(store):
@@ -231,6 +247,8 @@ def test_a_store_stays_readable_until_its_replacement_is_whole_and_that_resumes(
         first = interrupt(patch, 2 * len(old), KeyboardInterrupt())
         jppv.sweep(hierarchy(ybar=9), GRID, store=store, overwrite=True)
     xr.testing.assert_identical(jppv.sweep(hierarchy(), GRID, store=store), old)
+    with pytest.raises(ValueError, match=r"At level_sd.mu = inf"):
+        jppv.sweep(hierarchy(), {"level_sd.mu": [1, np.inf]}, store=store, overwrite=True)
     with pytest.MonkeyPatch.context() as patch:
         second = interrupt(patch, np.inf, None)
         new = jppv.sweep(hierarchy(ybar=9), GRID, store=store, overwrite=True)
@@ -244,7 +262,7 @@ def test_a_kill_while_one_sweep_takes_anothers_place_leaves_a_store_that_can_be_
     done, rename = [], Path.rename
 
     def dying(source, target):
-        if "replacement" not in str(target):
+        if "replacement-" not in str(target):
             if len(done) == renames:
                 raise SystemExit
             done.append(target)

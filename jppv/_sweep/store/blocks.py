@@ -50,7 +50,9 @@ def block_lengths(work: Cases | Reduction, blank: xr.Dataset) -> dict[str, int]:
 
 def _boxes(corner: Corner, lengths: Shape) -> Iterator[Corner]:
     along = ([slice(at, min(at + n, x.stop)) for at in range(x.start, x.stop, n)] for x, n in zip(corner, lengths))
-    return product(*along)
+    for part in product(*along):
+        interrupts.check()
+        yield part
 
 
 def _points(corner: Corner) -> int:
@@ -76,7 +78,6 @@ class Blocks:
     def missing(self) -> Iterator[tuple[Corner, list[Task]]]:
         """Each block that is not in the store, with its tasks."""
         for number, block in enumerate(_boxes(self.work.grid.start(), self.block)):
-            interrupts.check()
             if not self.store.has(dict(zip(self.dims, block))):
                 slabs = enumerate(_boxes(block, self.slab))
                 tasks = [Task(slab, self.store.ledger / f"{number}-{i}.npz") for i, slab in slabs]
@@ -136,4 +137,5 @@ def _load(file: Any) -> list[np.ndarray]:
 
 
 def _is_whole(file: Path) -> bool:
+    interrupts.check()
     return zipfile.is_zipfile(file)  # its index comes last

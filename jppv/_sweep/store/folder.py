@@ -10,6 +10,7 @@ other's place once it is whole.
 import errno
 import json
 import os
+import re
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping
@@ -31,17 +32,10 @@ from jppv._result.dataset import FORMAT
 
 UNFINISHED = "jppv-unfinished"
 _GROUP = "zarr.json"
-_ARRAY = (_GROUP, "c")  # what Zarr keeps in an array's folder
+_ZARRS = re.compile(r"zarr\.json|c(/\d+)*(\.\w+\.partial)?")  # within an array's folder
 _RUN = 2**20  # values of a coordinate in one chunk
-_DIFFERENCES = {
-    "jppv_model": "model",
-    "jppv_inputs": "inputs",
-    "jppv_grid": "grid",
-    "jppv_reduce": "`reduce`",
-    "jppv_dtype": "dtype",
-    "jppv_seed": "key",
-    "jppv_versions": "library versions",
-}
+_DIFFERENCES = {f"jppv_{name}": name for name in ("model", "inputs", "grid", "dtype")}
+_DIFFERENCES |= {"jppv_reduce": "`reduce`", "jppv_seed": "key", "jppv_versions": "library versions"}
 
 
 class Store:
@@ -62,7 +56,7 @@ class Store:
 
     def replacement(self) -> "Store":
         """Where this sweep is computed, if it is to replace another."""
-        return Store(self.ledger / "replacement", self.attrs)
+        return Store(self.ledger / f"replacement-{self.attrs['jppv_fingerprint'][:16]}", self.attrs)
 
     def _group(self) -> dict[str, Any]:
         for file in (self.waiting, self.path / _GROUP):
@@ -117,25 +111,26 @@ class Store:
         try:
             yield
         finally:
-            if not any(file.exists() for file in (self.waiting, self.manifest, self.replacement().waiting)):
+            if not any((*self.ledger.glob("*.json"), *self.ledger.glob(f"*/{UNFINISHED}/{self.waiting.name}"))):
                 shutil.rmtree(self.ledger, ignore_errors=True)
             mine.release()
             if not existed and not any(self.path.iterdir()):
                 self.path.rmdir()
 
     def _written(self) -> set[str]:
-        """The arrays that jppv wrote here. Early stores have no `jppv_coordinates`."""
+        """The arrays that jppv wrote here. It writes no link, and version 0.1 no `jppv_coordinates`."""
         found, nodes = self.recorded(), (self._group().get("consolidated_metadata") or {}).get("metadata", {})
         variables = json.loads(found.get("jppv_variables", "[]"))
         dims = [dim for name in variables for dim in nodes.get(name, {}).get("dimension_names") or ()]
-        coordinates = json.loads(found.get("jppv_coordinates", "null")) or dims + found.get("coordinates", "").split()
+        dims += json.loads(found.get("jppv_grid", "{}")).get("values", ())
+        coordinates = json.loads(found.get("jppv_coordinates", "null")) or dims
         names = {*variables, *coordinates, *json.loads(self.manifest.read_text() if self.manifest.exists() else "[]")}
-        return {entry.name for entry in self.path.iterdir() if entry.name in names and entry.is_dir()}
+        return {x.name for x in self.path.iterdir() if x.name in names and x.is_dir() and not x.is_symlink()}
 
     def require_free(self, names: set[str]) -> None:
         """Raise if a file that is not jppv's stands where one of these arrays would."""
         for name in names - self._written():
-            if (self.path / name).exists():
+            if os.path.lexists(self.path / name):
                 raise ValueError(f"{self.path / name} is in the way of the sweep's array of that name. Move it.")
 
     def clear(self, coming: set[str]) -> None:
@@ -146,10 +141,12 @@ class Store:
         for file in (self.path / _GROUP, self.waiting, *self.ledger.glob("*.npz")):
             file.unlink(missing_ok=True)
         for folder in (self.path / name for name in written):
-            for entry in (folder / part for part in _ARRAY):
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink(missing_ok=True)
-            with suppress(OSError):
-                folder.rmdir()
+            ours = (x for x in folder.rglob("*") if _ZARRS.fullmatch(x.relative_to(folder).as_posix()))
+            for entry in (*sorted(ours, reverse=True), folder):
+                if entry.is_symlink() or entry.is_file():
+                    entry.unlink()
+                elif not any(entry.iterdir()):
+                    entry.rmdir()
         if not coming:
             self.manifest.unlink()
 
@@ -158,10 +155,9 @@ class Store:
         names = set(os.listdir(folder)) - {_GROUP, UNFINISHED}
         self.require_free(names)
         self.clear(names)
-        for name in names:
-            (self.path / name).mkdir(exist_ok=True)
-            for entry in (folder / name).iterdir():
-                entry.rename(self.path / name / entry.name)
+        for file in [file for name in names for file in (folder / name).rglob("*") if file.is_file()]:
+            (place := self.path / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+            file.rename(place)
         group.rename(self.waiting)
         self.manifest.unlink()
 
@@ -214,8 +210,8 @@ class Store:
         """Make it unfinished, if it is not, and clear away the chunks that a kill left half written."""
         if not self.waiting.exists():
             (self.path / _GROUP).rename(self.waiting)
-        for name in self._written():
-            for file in (self.path / name / "c").rglob("*.partial"):
+        for file in (file for name in self._written() for file in (self.path / name).rglob("*.partial")):
+            if re.fullmatch(r"(c|\d+)\.\w+\.partial", file.name):
                 file.unlink()
 
     def load(self) -> dict[str, int]:

@@ -4,6 +4,7 @@ The processes speak only at the start. After that they meet through the store al
 first process takes each other's lock once it is free, does whatever is still missing, and finishes the store.
 """
 
+import shutil
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
@@ -89,11 +90,12 @@ def fill(
             if kept and not any(Blocks(work, store).missing()):
                 return "whole"
             held.enter_context(store.claimed())
-            store.require_free({*map(str, (*blank.data_vars, *frame.coords)), *long})
             target = store.replacement() if store.must_replace(overwrite=overwrite) else store
             if target.is_ours():
                 target.reopen()
             else:
+                store.require_free({*map(str, (*blank.data_vars, *frame.coords)), *long})
+                shutil.rmtree(store.replacement().path, ignore_errors=True)
                 sizes = {dim: size for dim, size in zip(grid.labels.dims, grid.shape) if dim in blank.dims}
                 target.create(frame, long, blank, sizes, block_lengths(work, blank))
             running.touch()
@@ -120,7 +122,7 @@ def fill(
             blocks.run(pending[me::count], advance)
         except InvalidPointError:
             if not shared:  # it can never be finished
-                target.clear(set())
+                store.clear(set()) if target is store else shutil.rmtree(target.path)
             raise
         if me == 0:
             for process in range(1, count):

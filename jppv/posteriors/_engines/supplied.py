@@ -62,10 +62,8 @@ def _as_point(target: Target, values: dict[str, Array]) -> Point:
 def _prepare(target: Target, supplied: Supplied, key: Array) -> tuple[nuts.Chains, Point, Trace, Draws, Array]:
     """The draws in blocks with their weights, and how far their mean gradient is from 0, in standard deviations."""
     fitted = stop_gradient(Target(target.program, supplied.inputs, None))
-    values = {
-        name: x.reshape(-1, *x.shape[2:]).astype(float if x.dtype.kind == "f" else int)
-        for name, x in supplied.values.items()
-    }
+    values = {name: x.astype(float if x.dtype.kind == "f" else int) for name, x in supplied.values.items()}
+    values = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), values)
     points = fitted.each(lambda values: call_staged(_as_point, fitted, values), values)
     count = len(points.position)
     chains, points, derivatives = nuts.adopt(fitted, points, key)

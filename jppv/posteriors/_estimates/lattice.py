@@ -136,11 +136,8 @@ def _classes(variables: tuple[str, ...], graph: Graph) -> list[set[int]]:
         given = [name for i, name in enumerate(variables) if mask >> i & 1]
         if graph.mean is not None and set(graph.mean) <= graph.known(given):
             ties.add_edge(mask, everything)
-        ties.add_edges_from(
-            (mask, mask | 1 << i)
-            for i, name in enumerate(variables)
-            if name not in given and proofs.is_zero(name, given)
-        )
+        zeros = (i for i, name in enumerate(variables) if name not in given and proofs.is_zero(name, given))
+        ties.add_edges_from((mask, mask | 1 << i) for i in zeros)
     return sorted(nx.connected_components(ties), key=min)
 
 

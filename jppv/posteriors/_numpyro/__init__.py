@@ -1,9 +1,8 @@
 """Reading a NumPyro program."""
 
 from .checks import require_suitable
-from .density import Point, Target, Trace, join, recentred
+from .density import Point, Target, Trace, candidates, join, recentred
 from .families import get_sites, placeholder
 from .flow import compiled, repeat
 from .program import Program, Role, Site
 from .reading import read_program
-from .starts import candidates

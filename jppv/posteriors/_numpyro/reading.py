@@ -6,15 +6,14 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import networkx as nx
 from jax.extend.core import Literal
 from numpyro.distributions import biject_to
 
-from jppv._base.closures import is_library
 from jppv._base.names import unknown
-from jppv._base.precision import is_traced
 from jppv._execute import pin
 from jppv._protocol import Static, priors
 from jppv._protocol.graph import DATA, Graph, Node, Y, arrows
@@ -121,11 +120,13 @@ def _behaviour(fn: Callable[..., Any], inputs: Mapping[str, Any]) -> list[Any]:
         plates = tuple((frame.name, frame.dim) for frame in site.get("cond_indep_stack", ()))
         found += [Static((name, site["type"], site.get("is_observed"), plates)), site["value"]]
         if site["type"] == "sample":
-            family, base = site["fn"], type(families.unwrapped(site["fn"]))
-            found += [Static((base.__name__, family.event_dim, families.is_proper(family))), site["scale"]]
-            found += filter(is_traced, jax.tree.leaves((family, family.support)))
-            own = [partial(family.sample, key), partial(families.moments, name, family)]
-            for method in (partial(family.log_prob, site["value"]), *([] if is_library(base.__module__) else own)):
+            family, base = site["fn"], families.unwrapped(site["fn"])
+            found += [Static((type(base).__name__, family.event_dim, families.is_proper(family))), site["scale"]]
+            found += filter(eqx.is_array_like, jax.tree.leaves((family, family.support)))
+            methods = [partial(family.log_prob, site["value"])]
+            if not priors.is_standard(base):
+                methods += [partial(family.sample, key), partial(families.moments, name, family)]
+            for method in methods:
                 with suppress(Exception):  # what cannot be traced is in no compiled program
                     found.append(method())
     return found
