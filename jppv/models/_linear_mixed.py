@@ -74,7 +74,9 @@ class LinearMixed(Model):
         for block, size in zip(self.blocks, self._sizes()):
             design, new = self.design[block].shape, self.new[block].shape
             if not design or design[-2:][:1] != self.y.shape[-1:]:
-                raise ValueError(f"`design.{block}` needs a row per observation: it is {design}, `y` {self.y.shape}.")
+                raise ValueError(
+                    f"`design.{block}` needs a row for each observation: it is {design}, `y` {self.y.shape}."
+                )
             if (new[-1:] or (1,)) != (size,):
                 raise ValueError(f"`new.{block}` must end in an axis of length {size}, as its design does; got {new}.")
         require_room(self._sizes())

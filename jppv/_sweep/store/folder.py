@@ -38,6 +38,12 @@ _DIFFERENCES = {f"jppv_{name}": name for name in ("model", "inputs", "grid", "dt
 _DIFFERENCES |= {"jppv_reduce": "`reduce`", "jppv_seed": "key", "jppv_versions": "library versions"}
 
 
+def _metadata(file: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError, NotADirectoryError, ValueError):
+        return dict(json.loads(file.read_text()))
+    return {}
+
+
 class Store:
     """The folder at `path`, as a place for the sweep that has these attributes."""
 
@@ -58,15 +64,9 @@ class Store:
         """Where this sweep is computed, if it is to replace another."""
         return Store(self.ledger / f"replacement-{self.attrs['jppv_fingerprint'][:16]}", self.attrs)
 
-    def _group(self) -> dict[str, Any]:
-        for file in (self.waiting, self.path / _GROUP):
-            with suppress(FileNotFoundError, NotADirectoryError, ValueError):
-                return dict(json.loads(file.read_text()))
-        return {}
-
     def recorded(self) -> dict[str, Any]:
         """The attributes of the sweep that is there, finished or not."""
-        found = self._group().get("attributes", {})
+        found = (_metadata(self.waiting) or _metadata(self.path / _GROUP)).get("attributes", {})
         return found if "jppv_variables" in found else {}
 
     def is_finished(self) -> bool:
@@ -86,8 +86,9 @@ class Store:
             return False
         if self.is_ours():
             return overwrite and self.is_finished()
-        chunks = (self.path / name / "c" for name in json.loads(found["jppv_variables"]))
-        results = self.is_finished() or any(self.ledger.glob("*.npz")) or any(folder.exists() for folder in chunks)
+        roots = (self.path / name / "c" for name in json.loads(found["jppv_variables"]))
+        has_chunks = any(root.is_file() or any(root.glob("[0-9]*")) for root in roots)  # a scalar's one chunk is `c`
+        results = self.is_finished() or has_chunks or any(self.ledger.glob("*.npz"))
         if overwrite or not results:
             return results
         changed = [words for name, words in _DIFFERENCES.items() if found.get(name) != self.attrs[name]]
@@ -119,9 +120,9 @@ class Store:
 
     def _written(self) -> set[str]:
         """The arrays that jppv wrote here. It writes no link, and version 0.1 no `jppv_coordinates`."""
-        found, nodes = self.recorded(), (self._group().get("consolidated_metadata") or {}).get("metadata", {})
+        found = self.recorded()
         variables = json.loads(found.get("jppv_variables", "[]"))
-        dims = [dim for name in variables for dim in nodes.get(name, {}).get("dimension_names") or ()]
+        dims = [dim for name in variables for dim in _metadata(self.path / name / _GROUP).get("dimension_names") or ()]
         dims += json.loads(found.get("jppv_grid", "{}")).get("values", ())
         coordinates = json.loads(found.get("jppv_coordinates", "null")) or dims
         names = {*variables, *coordinates, *json.loads(self.manifest.read_text() if self.manifest.exists() else "[]")}
