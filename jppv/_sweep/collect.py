@@ -216,7 +216,7 @@ class Collector:
         self.patterns = [view.pattern for view in cases[0]]
         self.parts = [EveryTerm(grid, v, inner) if default else Output(grid, v, batch, inner) for v in zip(*cases)]
         self.keeps = all(part.keeps for part in self.parts)
-        mend = "Use fewer points, `output`, `reduce` or `buffer`."
+        mend = "Use fewer points, `output`, `reduce` or `store`."
         require_memory(sum(part.nbytes for part in self.parts), f"A grid of {prod(grid.shape):,} points", mend)
         for part in self.parts:
             for buffer in part.every:

@@ -231,3 +231,8 @@ def test_noise_is_added_after_the_terms():
     assert ds["a|"].values.strides[0] == 0
     assert_same(read(ds), jppv.decompose(model([[1], [2]])))
     np.testing.assert_allclose(ds.total[1] - ds.total[0], 3)
+
+
+def test_a_sweep_too_large_for_memory_names_the_arguments_that_help():
+    with pytest.raises(jppv.TooLargeError, match="`output`, `reduce` or `store`"):
+        jppv.sweep(hierarchy(), {name: range(1, 10**5) for name in ("n", "noise_sd", "ybar")})
