@@ -12,7 +12,7 @@ from jax import Array
 
 from jppv._base.names import Names, as_names
 from jppv._base.precision import is_float
-from jppv._protocol import Model, Static, inputs_of, substitute
+from jppv._protocol import Concrete, Model, Static, inputs_of, substitute
 from jppv._result import Decomposition
 from .evaluation import evaluate
 from .jacobians import jacobian
@@ -32,6 +32,10 @@ def read_wrt(model: Model, wrt: Names | None) -> tuple[Model, tuple[str, ...]]:
     floats = {}
     for source in (source for name in names for source in inputs.sources(name)):
         value = inputs[source]
+        if isinstance(value, Concrete):
+            raise ValueError(
+                f"The function reads `{source}` with NumPy or Python, so it has no derivative. Use jax.numpy."
+            )
         value = value.value if isinstance(value, Static) and type(value.value) is int else value
         if inputs.is_index(source) or not (hasattr(value, "dtype") or isinstance(value, int | float)):
             kind = "an index" if hasattr(value, "dtype") else "no number"

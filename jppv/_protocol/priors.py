@@ -78,6 +78,37 @@ def domain(prior: Any, name: str) -> Domain:
     return Domain(f"in {constraint} for a {type(prior).__name__} prior", constraint)
 
 
+def parts(prior: Any) -> Iterator[Any]:
+    """It, and every distribution whose draws its own are made from."""
+    yield prior
+    inner = [getattr(prior, name, None) for name in ("base_dist", "component_distribution", "marginal_dist")]
+    for part in filter(is_distribution, [*inner, *getattr(prior, "component_distributions", ())]):
+        yield from parts(part)
+
+
+def _is(prior: Any, *families: str) -> bool:
+    return isinstance(prior, tuple(getattr(sys.modules["numpyro.distributions"], name) for name in families))
+
+
+def is_censored(prior: Any) -> bool:
+    """Whether its `log_prob` is the likelihood of a censored observation."""
+    return _is(prior, "LeftCensoredDistribution", "RightCensoredDistribution", "IntervalCensoredDistribution")
+
+
+def lacks_density(prior: Any) -> str | None:
+    """Why its `log_prob` is not the density of its draws, if NumPyro's families show that."""
+    every = list(parts(prior))
+    if any(map(is_censored, every)):
+        return "is censored, so its `log_prob` is a likelihood and no density. Truncate it instead"
+    discrete = [part.support is not None and part.support.is_discrete for part in every]
+    if not all(discrete) and (any(discrete) or any(_is(part, "HurdleProbs", "Delta") for part in every)):
+        return (
+            "puts a probability on a single value, so it has no density. Give the choice of that value a Bernoulli "
+            "site in a NumPyro model, or a `ModelAverage`; for a fixed value, use `numpyro.deterministic`"
+        )
+    return None
+
+
 def components(prior: Any) -> tuple[Any, Any] | None:
     """The means and variances of a mixture's components."""
     if not hasattr(prior, "mixing_distribution"):

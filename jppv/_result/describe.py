@@ -27,7 +27,7 @@ def describe(d: Terms) -> list[Section]:
         return [[f"An empty batch of decompositions, shaped {d.total.shape}."]]
     with np.errstate(invalid="ignore", divide="ignore"):
         sections = _batch(d) if d.total.ndim else [_headline(d), _own_order(d), _other_orders(d)]
-    return [*sections, _order_matters(d), _method(d)]
+    return [_on_the_prior(d), *sections, _order_matters(d), _method(d)]
 
 
 def describe_derivatives(found: Mapping[str, Any]) -> list[Section]:
@@ -49,11 +49,17 @@ def describe_derivatives(found: Mapping[str, Any]) -> list[Section]:
 
     values = "; ".join(f"{term} = {number(value)}" for _, term, value in _own_terms(d))
     return [
+        _on_the_prior(d),
         [f"{values}; total = {number(d.total)}."],
         ["Derivatives: the change in each for a unit change in the input.", table(found)],
         ["Elasticities: the same in percent, for a change of 1%.", table({k: x.elasticity for k, x in found.items()})],
         _method(d),
     ]
+
+
+def _on_the_prior(d: Terms) -> list[str]:
+    said = "This is a prior predictive: the model has no observed site. If you meant to fit it, pass its data."
+    return [said] if "prior_predictive" in d.measures else []
 
 
 def _own_terms(d: Terms) -> list[tuple[str, str, np.ndarray]]:

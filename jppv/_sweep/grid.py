@@ -10,7 +10,7 @@ from jppv._base.labels import Labels, from_series, is_labelled
 from jppv._base.limits import require_memory
 from jppv._base.precision import is_float, is_traced
 from jppv._execute import LazyAxis, fail, of_range
-from jppv._protocol import Corner, Inputs, Model, Varying, inputs_of, substitute, validate
+from jppv._protocol import Concrete, Corner, Inputs, Model, Varying, inputs_of, substitute, validate
 from jppv._protocol.domains import as_numbers
 from jppv._protocol.priors import is_distribution
 from jppv._result import Decomposition
@@ -113,7 +113,12 @@ def _axis(inputs: Inputs, name: str, axis: Any) -> tuple[Any, Any]:
     # Whole numbers stay integers only for an input that is an integer array, or is needed as one.
     current = inputs.arrays().get(name)
     whole = current is not None and not is_float(current)
-    static = getattr(inputs.listed(name).get(name), "value", None) if current is None else None
+    stored = inputs.listed(name).get(name) if current is None else None
+    static = getattr(stored, "value", None)
+    if isinstance(stored, Concrete):  # the function cannot trace it, so each value needs its own program
+        whole = np.asarray(static).dtype.kind != "f"
+        if not isinstance(axis, Mapping):
+            axis = {x: x for x in np.asarray(axis).tolist()} if np.ndim(axis) == 1 else dict(enumerate(axis))
     if type(static) is int and not inputs.accepts(name, np.array(float(static))):
         whole = True
         if not inputs.accepts(name, np.array(static)) and not isinstance(axis, Mapping | LazyAxis):

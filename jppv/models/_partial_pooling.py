@@ -73,6 +73,8 @@ class PartialPooling(Model):
                 f'numpyro.distributions.HalfCauchy(5.0), or in a config {{ family = "HalfCauchy", scale = 5 }}; '
                 f"got {prior!r:.80}."
             )
+        if reason := priors.lacks_density(prior):
+            raise ValueError(f"`tau_prior`, a {type(prior).__name__}, {reason}.")
         if prior.batch_shape and not priors.parameters(prior):
             raise ValueError(f"`tau_prior` cannot be a batch of {type(prior).__name__}. Use a labelled axis of a grid.")
         if self.y.shape[-1:] in ((), (0,)):

@@ -1,7 +1,8 @@
 """Any NumPyro model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -9,18 +10,40 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jppv._base.names import unknown
-from jppv._base.precision import eager_dtype, is_float, unshared
-from jppv._protocol import ONE_POINT, Inputs, KeywordInputs, KeywordModel, Varying, nested, position_name, substitute
+from jppv._base.names import distinct_names, unknown
+from jppv._base.precision import eager_dtype, is_float, is_key, unshared
+from jppv._protocol import (
+    ONE_POINT,
+    Inputs,
+    KeywordInputs,
+    KeywordModel,
+    Varying,
+    as_input,
+    nested,
+    position_name,
+    substitute,
+)
 from jppv._protocol.inputs import validate
 from jppv.extend import Conditions, Context, Graph, Model, Outcome
-from jppv.posteriors._numpyro import Program, Target, read_program, require_suitable
+from jppv.posteriors._numpyro import (
+    FIT,
+    NEW,
+    Program,
+    Request,
+    Target,
+    is_suitable,
+    read_program,
+    require_agreement,
+    require_suitable,
+    settle,
+    stored,
+)
 from ._engines import METHODS
 from ._engines.engine import DeclinedError, Engine, Problem
 from ._engines.points import Points
 from ._engines.solution import Fitted, as_decomposition
 from ._engines.supplied import Supplied, read
-from ._estimates.lattice import Groups, read_groups
+from ._estimates.lattice import read_groups
 
 
 class _WithCount(KeywordInputs):
@@ -32,6 +55,13 @@ class _WithCount(KeywordInputs):
     def changed_fields(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         arguments = {name: nested.change(name, value, changes) for name, value in self.model.arguments.items()}
         return {"arguments": arguments, "n": None if "n" in arguments else changes.get("n", self.model.n)}
+
+    def convert(self, name: str, value: Any) -> Any:
+        if NEW in self.model.request.calls:
+            if name == "new":
+                return stored(value, None, self.model.concrete)
+            name = name.removeprefix("new.")
+        return as_input(name, value, concrete=name.partition(".")[0] in self.model.concrete)
 
     def listed(self, only: str | None = None) -> dict[str, Any]:
         found = super().listed()
@@ -50,8 +80,8 @@ class NumPyroModel(KeywordModel):
 
     _inputs: ClassVar[type[Inputs]] = _WithCount
     fn: Callable[..., Any] = eqx.field(static=True)
-    predict: str = eqx.field(static=True)
-    groups: Groups = eqx.field(static=True)
+    request: Request = eqx.field(static=True)
+    concrete: frozenset[str] = eqx.field(static=True)  # the inputs that the function cannot take traced
     method: str = eqx.field(static=True)
     tolerance: float = eqx.field(static=True)
     supplied: Supplied | None = None
@@ -60,12 +90,12 @@ class NumPyroModel(KeywordModel):
     @property
     def variables(self) -> tuple[str, ...]:
         """Their names."""
-        return tuple(name for name, _ in self.groups)
+        return tuple(name for name, _ in self.request.groups)
 
     @property
     def program(self) -> Program:
         """Its sites and their dependence."""
-        return read_program(self.fn, self.predict, self.groups, self.arguments)
+        return read_program(self.fn, self.request, self.arguments)
 
     def pinned(self, dtype: np.dtype) -> Self:
         return substitute(self, {}, fn=self.program.fn)
@@ -82,7 +112,7 @@ class NumPyroModel(KeywordModel):
     def _problem(self, context: Context, wrt: tuple[str, ...] = ()) -> tuple[Problem, list[Engine]]:
         """What is asked, and the engines that may serve it."""
         target = Target(self.program, self.arguments, self.n)
-        if context.evidence and (improper := [site.name for site in target.program.latent if not site.proper]):
+        if context.evidence and (improper := [site.name for site in target.program.latent if not site.family.proper]):
             raise ValueError(f"The site {improper[0]!r} is improper, so there is no evidence. Give `weights`.")
         key = jax.random.key(0) if context.key is None else context.key
         problem = Problem(target, key, self.supplied, self.tolerance, context.evidence, wrt)
@@ -91,19 +121,27 @@ class NumPyroModel(KeywordModel):
             raise ValueError(f'With method="{self.method}", no engine can serve this model: {reasons[-1]}.')
         return problem, [engine for engine, reason in zip(METHODS[self.method], reasons) if not reason]
 
-    def _validate_at(self, changes: dict[str, Any]) -> None:
-        validate(model := substitute(self, changes))
-        require_suitable(Target(model.program, model.arguments, model.n))
+    def _at(self, changes: dict[str, Any], dtype: np.dtype) -> Self:
+        """With JAX arrays for inputs, those within a distribution too."""
+        model = unshared(substitute(self, changes))
+        return jax.tree.map(
+            lambda x: x if is_key(x) else jnp.asarray(x, dtype if is_float(np.asarray(x)) else None), model
+        )
+
+    def _validate_at(self, dtype: np.dtype, changes: dict[str, Any]) -> tuple[Target, dict[str, np.ndarray]]:
+        validate(substitute(self, changes))
+        model = self._at(changes, dtype)
+        return (target := Target(model.program, model.arguments, model.n)), require_suitable(target)
 
     def needs_fit(self) -> bool:
         return True
 
     def fit(self, context: Context, varying: Varying, wrt: tuple[str, ...]) -> Model:
-        points = Points(varying, context.dtype, self._validate_at)
-        for index in (0, points.count - 1)[: points.count]:
+        points = Points(varying, context.dtype, partial(self._validate_at, context.dtype))
+        require_agreement(*points.check(0))
+        for index in points.telling()[1:]:
             points.check(index)
-        model = unshared(substitute(self, points.at(0)))
-        model = jax.tree.map(lambda x: jnp.asarray(x, context.dtype if is_float(x) else None), model)
+        model = self._at(points.at(0), context.dtype)
         problem, (*preferred, last) = model._problem(context, wrt)
         for engine in preferred:
             with suppress(DeclinedError):
@@ -122,7 +160,7 @@ class NumPyroModel(KeywordModel):
         problem, engines = self._problem(context)
         solution, trusted, method = engines[0].trace(problem)
         d = as_decomposition(problem.target.program, solution, method)
-        return d, jnp.broadcast_to(trusted, d.total.shape)
+        return d, jnp.broadcast_to(trusted & is_suitable(problem.target), d.total.shape)
 
 
 def from_numpyro(
@@ -131,6 +169,8 @@ def from_numpyro(
     predict: str,
     variables: Any,
     inputs: Mapping[str, Any] | None = None,
+    new: Mapping[str, Any] | None = None,
+    fresh: str | Sequence[str] = (),
     method: str = "auto",
     tolerance: float = 0.01,
     mcmc: Any = None,
@@ -138,25 +178,29 @@ def from_numpyro(
     """A model from any NumPyro function.
 
     Args:
-        fn: the model, called as `fn(**inputs)`.
-        predict: an unobserved or deterministic site. A vector site gives a batch of decompositions from one fit.
+        fn: the model, as it is given to `MCMC` and `Predictive`. The fit is `fn(**inputs)`.
+        predict: the site to predict, sampled or deterministic. A vector site gives a batch from one fit.
         variables: sites. A tuple of sites is one variable, and `{"name": sites}` names such a group. The other latent
             sites add to the residual.
-        inputs: data and hyperparameters, which reach `fn` as they do in `from_function`. A further input `n` keeps
-            only the first n observations, unless `fn` has an `n` of its own.
+        inputs: data and hyperparameters. A further input `n` keeps only the first n observations, unless `fn` has an
+            `n` of its own.
+        new: the inputs that differ in the prediction, which is `fn(**(inputs | new))` with None for the input that
+            observes `predict`. `{}` predicts a replicate of each observation. A latent site keeps its fitted values,
+            and where it has grown longer the rest is drawn. The verbs know these inputs as "new.x".
+        fresh: latent sites to draw anew as a whole in the prediction, as for a new study or subject.
         method: "quadrature", "resampling" or "regression". "auto" tries the first two in turn.
         tolerance: the standard error to reach in every term, as a share of the explained variance.
         mcmc: a run of this model with these inputs, in any form that `from_draws` takes, to use in place of a new one.
             Its draws come back with the errors that they allow.
 
     >>> import jppv, numpy as np, numpyro, numpyro.distributions as dist
-    >>> def model(y):
-    ...     mu = numpyro.sample("mu", dist.Normal(0, 1))
-    ...     numpyro.sample("y", dist.Normal(mu, 2), obs=y)
-    ...     numpyro.sample("y_new", dist.Normal(mu, 2))
-    >>> d = jppv.decompose(from_numpyro(model, predict="y_new", variables="mu", inputs={"y": np.ones(4)}))
-    >>> print(d.term("mu").round(6), d.diagnostics["method"])
-    0.5 adaptive quadrature
+    >>> def model(x, y=None):
+    ...     slope = numpyro.sample("slope", dist.Normal(0, 1))
+    ...     numpyro.sample("y", dist.Normal(slope * x, 2), obs=y)
+    >>> data = {"x": np.ones(4), "y": np.ones(4)}
+    >>> d = jppv.decompose(from_numpyro(model, predict="y", variables="slope", inputs=data, new={"x": 3.0}))
+    >>> print(d.term("slope").round(6), d.diagnostics["method"])
+    4.5 adaptive quadrature
     """
     if method not in METHODS:
         raise unknown("method", method, METHODS)
@@ -164,7 +208,15 @@ def from_numpyro(
         raise ValueError(f"`tolerance` is a share of the explained variance, such as 0.01; got {tolerance}.")
     if not isinstance(predict, str):
         raise ValueError(f"`predict` must be the name of one site; got {predict!r}. A vector site gives a batch.")
-    inputs, groups = {} if inputs is None else inputs, read_groups(variables)
-    model = NumPyroModel(inputs, fn, predict, groups, method, float(tolerance))
+    inputs, fresh = {} if inputs is None else inputs, distinct_names("fresh", fresh) if fresh else ()
+    new = {} if new is None and fresh else new
+    for name, given in {"inputs": inputs, "new": {} if new is None else new}.items():
+        if not isinstance(given, Mapping):
+            raise TypeError(f"`{name}` must map the function's keywords to values; got {given!r:.80}.")
+    if new is not None and "new" in (*inputs, *new):
+        raise ValueError("With `new`, the function cannot take an input that is itself called `new`. Rename that.")
+    request = Request(predict, read_groups(variables), (FIT,) if new is None else (FIT, NEW), fresh)
+    request, concrete = settle(fn, request, inputs, new)
+    model = NumPyroModel(stored(inputs, new, concrete), fn, request, concrete, method, float(tolerance))
     program = substitute(model, {}, supplied=mcmc)._problem(Context(None, eager_dtype()))[0].target.program
     return model if mcmc is None else substitute(model, {}, supplied=read(program, mcmc, model.arguments))

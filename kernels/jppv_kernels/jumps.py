@@ -23,6 +23,11 @@ def nan_if_jumps(values: Callable[[Array], Float[Array, "draws series"]], at: Ar
     return _zero(at, jnp.where(jnp.any((share > 0) & (share < 0.2)), jnp.nan, 0).astype(at.dtype))
 
 
+def nan_if_moved(x: Array) -> Array:
+    """Zero, whose derivative is NaN in whatever `x` depends on."""
+    return _zero(x, jnp.full((), jnp.nan, x.dtype))
+
+
 @jax.custom_jvp
 def _zero(x: Array, slope: Array) -> Array:
     return jnp.zeros((), x.dtype)

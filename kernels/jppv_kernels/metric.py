@@ -62,9 +62,34 @@ def fit_root(
     return scale[:, None] * jnp.where(jnp.isfinite(root).all(), root, jnp.eye(len(scale), dtype=root.dtype))
 
 
+def log_mass_bounds(
+    positions: Float[Array, "n d"], gradients: Float[Array, "n d"], log_densities: Float[Array, "n"], root: Array
+) -> tuple[Array, Array]:
+    """On the mass of the mode that a chain is in, up to a constant: its mean log density plus its entropy.
+
+    In any coordinates the entropy is at most that of independent normals with the draws' spreads, and at least that
+    with the inverse spreads of the gradients. A chain that has not crossed its mode has the two the other way round.
+    """
+    offsets = positions - positions.mean(axis=0, keepdims=True)
+    white = jnp.linalg.solve(root, offsets.T).T if root.ndim == 2 else offsets / root[None]
+    scores = matmul(gradients, root) if root.ndim == 2 else gradients * root[None]
+    tiny = jnp.finfo(positions.dtype).tiny
+    spreads, inverses = (jnp.log(jnp.mean(x**2, axis=0) + tiny) / 2 for x in (white, scores))
+    inverses = jnp.where(inverses > jnp.log(tiny) / 4, -inverses, spreads)  # along a flat density, the draws decide
+    height = log_densities.mean()
+    return height + jnp.minimum(spreads, inverses).sum(), height + jnp.maximum(spreads, inverses).sum()
+
+
 def to_centred(u: Array, location: Array, scale: Array, centring: Array) -> Array:
     """A location-scale variable from its partly centred form: itself at 1, and a standard variate at 0."""
     return jnp.where(centring == 1, u, location + scale ** (1 - centring) * (u - centring * location))
+
+
+def to_walk(u: Array, scale: Array, centring: Array) -> Array:
+    """A random walk along the last axis, each of whose points is given as itself (1) or by its standard step (0)."""
+    sums = jnp.cumsum(jnp.where(centring == 1, 0, scale * u), axis=-1)
+    last = jax.lax.cummax(jnp.where(centring == 1, jnp.arange(u.shape[-1]), -1), axis=u.ndim - 1)
+    return sums + jnp.where(last < 0, 0, jnp.take_along_axis(u - sums, jnp.maximum(last, 0), axis=-1))
 
 
 def from_centred(x: Array, location: Array, scale: Array, centring: Array) -> Array:
@@ -72,10 +97,13 @@ def from_centred(x: Array, location: Array, scale: Array, centring: Array) -> Ar
     return jnp.where(centring == 1, x, centring * location + (x - location) * scale ** (centring - 1))
 
 
-def fit_centring(x: Float[Array, "n d"], location: Array, scale: Array, weights: Float[Array, "n"]) -> Array:
+def fit_centring(
+    x: Float[Array, "n d"], location: Array, scale: Array, weights: Float[Array, "n"], chained: Array
+) -> Array:
     """For each coordinate, the centring under which it is nearest to an independent normal.
 
-    The family is that of Gorinova, Moore and Hoffman (2020). The loss is the Kullback-Leibler divergence.
+    The family is that of Gorinova, Moore and Hoffman (2020). The loss is the Kullback-Leibler divergence. A
+    `chained` coordinate, whose location is its own past, gets 0 or 1: between them an error could grow at every step.
     """
     weights = (weights / weights.sum())[:, None]
 
@@ -87,4 +115,5 @@ def fit_centring(x: Float[Array, "n d"], location: Array, scale: Array, weights:
         return (jnp.log(mean((u - mean(u)) ** 2)) / 2 + (1 - centring) * (mean(jnp.log(scale)) + 1e-3))[0]
 
     choices = jnp.array(_CENTRINGS, x.dtype)
-    return choices[jnp.argmin(jnp.nan_to_num(jax.vmap(loss)(choices), nan=jnp.inf), axis=0)]
+    losses = jnp.where(chained[None] & (choices % 1 > 0)[:, None], jnp.inf, jax.vmap(loss)(choices))
+    return choices[jnp.argmin(jnp.nan_to_num(losses, nan=jnp.inf), axis=0)]

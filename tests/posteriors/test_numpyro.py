@@ -16,8 +16,6 @@ from scipy import stats
 
 import jppv
 from jppv import models
-from jppv._protocol.priors import lenient
-from jppv.posteriors._numpyro import families
 from tests.helpers import assert_same, compiles, edges, schools
 from tests.sampled import all_terms, assert_estimates, assert_within_errors, sampled_schools, semi_conjugate
 
@@ -265,21 +263,6 @@ def test_structure_is_read_from_the_program():
         sample("y_new", dist.Normal(scan(step, 0.0, y)[0], 1))
 
     assert not jppv.structure(model_of(series, ("rho", "x"), y=Y)).is_zero("rho")
-
-
-@pytest.mark.parametrize(
-    ("make", "twin"),
-    [
-        (lambda: dist.TruncatedNormal(1.0, 2.0, low=0.0), stats.truncnorm(-0.5, np.inf, 1, 2)),
-        (lambda: dist.TransformedDistribution(dist.Normal(0, 0.5), dist.transforms.ExpTransform()), stats.lognorm(0.5)),
-        (lambda: dist.Categorical(jnp.array([0.25, 0.5, 0.25])), stats.binom(2, 0.5)),
-        (lambda: dist.Gamma(3.0, 2.0).expand([2]).to_event(1).mask(False), stats.gamma(3, scale=0.5)),
-    ],
-)
-def test_moments_that_numpyro_lacks(make, twin):
-    with jax.enable_x64(True), lenient():
-        mean, variance = families.moments("y", make())
-    np.testing.assert_allclose([np.ravel(mean)[0], np.ravel(variance)[0]], twin.stats(), rtol=1e-6)
 
 
 @pytest.mark.parametrize(

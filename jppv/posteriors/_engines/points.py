@@ -21,7 +21,7 @@ class Points:
     `validate` raises a `ValueError` if the swept inputs at a point do not suit the model.
     """
 
-    def __init__(self, varying: Varying, dtype: np.dtype, validate: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(self, varying: Varying, dtype: np.dtype, validate: Callable[[dict[str, Any]], Any]) -> None:
         self.axes = tuple(sorted({axis for along in varying.axes for axis in along}))
         self.shape, self.dtype, self._validate = on_axes(self.axes, varying.shape), dtype, validate
         self.count = prod(self.shape)
@@ -45,10 +45,26 @@ class Points:
         listed = ", ".join(f"{name} = {x:g}" if x.ndim == 0 else f"{name} = {x}" for name, x in self.at(index).items())
         return f"At {listed}: " if listed else ""
 
-    def check(self, index: int) -> None:
-        """Raise if the inputs at a point are at fault."""
+    def telling(self) -> list[int]:
+        """The points to check before a fit: the first, the last, and every one along an axis that could be at fault
+        and yet give numbers. Such an axis has indices, or inputs of the prediction alone."""
+        found, varying = {0, self.count - 1}, self._varying
+        for name, values, along in zip(varying.names, varying.arrays, varying.axes):
+            for axis in map(self.axes.index, along) if values.dtype.kind != "f" or name.startswith("new.") else ():
+                stride, flat = prod(self.shape[axis + 1 :]), np.moveaxis(values, along.index(self.axes[axis]), 0)
+                flat = flat.reshape(len(flat), -1)
+                ends = (
+                    (flat.min(axis=1, initial=np.inf).argmin(), flat.max(axis=1, initial=-np.inf).argmax())
+                    if values.dtype.kind == "f"
+                    else None
+                )
+                found |= {int(place) * stride for place in ends or np.unique(flat, axis=0, return_index=True)[1]}
+        return sorted(found)
+
+    def check(self, index: int) -> Any:
+        """What `validate` returns at a point, whose error says where that is."""
         try:
-            self._validate(self.at(index))
+            return self._validate(self.at(index))
         except ValueError as error:
             raise ValueError(self.where(index) + str(error)) from None
 

@@ -32,6 +32,8 @@ class Quadrature(Engine):
             return "`mcmc` is given"
         if discrete := [site.name for site in program.latent if site.kind == "discrete"]:
             return f"the site {discrete[0]!r} is discrete"
+        if drawn := [site.name for site in program.latent if site.kind == "drawn"]:
+            return f"the site {drawn[0]!r} is drawn, and not integrated"
         if not 0 < program.dimension() <= MAX_DIMENSION:
             return f"it has {program.dimension()} latent coordinates, and the limit is {MAX_DIMENSION}"
         for site in (site for subset in program.lattice.subsets for site in program.held(subset)):

@@ -34,16 +34,19 @@ class Solution(NamedTuple):
 
 def as_decomposition(program: Program, solution: Solution, method: str) -> Decomposition:
     """With a batch axis for each of the predicted site's."""
-    site = program.by_name[program.predict]
+    site = program.predicted
+    # With no data the answer is a prior predictive's, which is also what a forgotten `y` looks like.
+    prior = {} if program.observed else {"prior_predictive": jnp.ones(len(solution.values.summaries))}
+    measures = solution.measures | prior
     one = partial(program.lattice.decomposition, method=method)
-    d = jax.vmap(one)(solution.values.summaries, measures=solution.measures)
+    d = jax.vmap(one)(solution.values.summaries, measures=measures)
     if solution.data is not None:
         log, data = (jnp.broadcast_to(x, (len(d.total), len(x))) for x in (solution.values.log_evidence, solution.data))
         evidence = Evidence(log[:, 0], "observed sites", (data,), log[:, 1:] if log.shape[1] > 1 else None)
         d = dataclasses.replace(d, evidence=evidence)
-    plates = {len(site.shape) - site.event + axis: name for name, axis in site.plates}
-    labels = Labels(tuple(plates.get(axis, f"{site.name}_{axis}") for axis in range(len(site.shape))))
-    return jax.tree.map(lambda x: x.reshape(site.shape + x.shape[1:]), d).with_labels(labels)
+    plates = {len(site.whole) - site.event + axis: name for name, axis in site.plates}
+    labels = Labels(tuple(plates.get(axis, f"{program.request.predict}_{axis}") for axis in range(len(site.whole))))
+    return jax.tree.map(lambda x: x.reshape(site.whole + x.shape[1:]), d).with_labels(labels)
 
 
 class Fitted(KeywordModel):

@@ -7,12 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
-from numpyro.distributions import biject_to
 
 from jppv._execute import call_staged
 from jppv.posteriors._draws.source import Source
 from jppv.posteriors._estimates.summary import block_weights, in_blocks, mixing
-from jppv.posteriors._numpyro import Point, Program, Role, Target, Trace, compiled, get_sites, join, placeholder, repeat
+from jppv.posteriors._numpyro import NEW, Point, Program, Role, Target, Trace, compiled, repeat
 from jppv_kernels.diagnostics import INFINITE_TAIL, R_HAT, UNRELIABLE_WEIGHTS, greatest, pareto_k
 from jppv_kernels.ratios import average
 from .engine import DeclinedError, Problem
@@ -38,6 +37,8 @@ class Supplied(NamedTuple):
 def read(program: Program, mcmc: Any, inputs: dict[str, Any]) -> Supplied:
     """From anything that `from_draws` takes."""
     sites = [site for site in program.latent if site.role == Role.INFERRED]
+    for site in (site for site in sites if site.call == NEW or site.lead is not None):
+        raise ValueError(f"The site {site.statement!r} cannot be drawn after the fit, so leave `mcmc` out.")
     if not sites:
         raise ValueError("This model has no data for `mcmc` to have been fitted to. Pass them in `inputs`.")
     source = Source(mcmc, sites[0].name)
@@ -48,23 +49,13 @@ def read(program: Program, mcmc: Any, inputs: dict[str, Any]) -> Supplied:
     return Supplied({site.name: source[site.name] for site in sites}, np.asarray(source.divergences), inputs)
 
 
-def _as_point(target: Target, values: dict[str, Array]) -> Point:
-    def value_of(site: Any) -> Any:
-        return values[site["name"]] if site["name"] in values else placeholder(site)
-
-    found = get_sites((program := target.program).fn, target.inputs, value_of, jax.random.key(0))
-    position = [biject_to(found[s.name]["fn"].support).inv(values[s.name]) for s in program.continuous(Role.INFERRED)]
-    discrete = {name: x.astype(int) for name, x in values.items() if program.by_name[name].kind == "discrete"}
-    return Point(join(position), discrete)
-
-
 @compiled
 def _prepare(target: Target, supplied: Supplied, key: Array) -> tuple[nuts.Chains, Point, Trace, Draws, Array]:
     """The draws in blocks with their weights, and how far their mean gradient is from 0, in standard deviations."""
     fitted = stop_gradient(Target(target.program, supplied.inputs, None))
     values = {name: x.astype(float if x.dtype.kind == "f" else int) for name, x in supplied.values.items()}
     values = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), values)
-    points = fitted.each(lambda values: call_staged(_as_point, fitted, values), values)
+    points = fitted.each(lambda values: call_staged(Target.as_point, fitted, values), values)
     count = len(points.position)
     chains, points, derivatives = nuts.adopt(fitted, points, key)
     points = jax.tree.map(lambda x: x[in_blocks(jnp.arange(count))], points)
@@ -93,7 +84,7 @@ def _judge(
     }
     measures |= {name: jnp.broadcast_to(x, measures["lack_of_fit"].shape).astype(float) for name, x in shared.items()}
     cases = {
-        Status.UNMIXED: mixed.r_hat > R_HAT,
+        Status.UNFINISHED: mixed.r_hat > R_HAT,
         Status.FOREIGN: ~(drift < 0.4 + 5 / jnp.sqrt(mixed.ess)) | (shared["pareto_k"] > UNRELIABLE_WEIGHTS),
         Status.NOT_FINITE: ~jnp.isfinite(values.summaries).all(),
         Status.INFINITE: found.tails.k.max() > INFINITE_TAIL,

@@ -1,8 +1,10 @@
 """Reading a NumPyro program."""
 
-from .checks import require_suitable
-from .density import Point, Target, Trace, candidates, join, recentred
-from .families import get_sites, placeholder
+from .agreement import require_agreement
+from .arguments import data_inputs, settle, stored
+from .checks import is_suitable, require_suitable
+from .density import Point, Target, Trace, join, recentred
 from .flow import compiled, repeat
-from .program import Program, Role, Site
+from .program import FIT, NEW, Program, Request, Role, Site
 from .reading import read_program
+from .starts import candidates

@@ -1,22 +1,90 @@
-"""A NumPyro function's sites, and what their distributions say: moments, location and scale, and bounds."""
+"""What a NumPyro distribution says of itself: whether it has a density, its location and scale, and its elements."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from jax.scipy.special import ndtr
-from numpyro import handlers
+from jax.scipy.linalg import solve_triangular
 from numpyro.distributions import biject_to
 
-from jppv._protocol import as_keywords
+from jppv._protocol import priors
 
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
 # In their unconstrained coordinates these are shifted by `loc` and stretched by `scale`.
 _LOCATION_SCALE = (dist.Normal, dist.LogNormal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic, dist.Gumbel)
+_WALKS = (dist.GaussianRandomWalk, dist.GaussianStateSpace, dist.MultivariateNormal)
+MIXTURES = (dist.MixtureSameFamily, dist.MixtureGeneral)
+UNAVAILABLE = (NotImplementedError, ImportError)  # some of NumPyro's quantile functions need TensorFlow Probability
+
+
+class Family(NamedTuple):
+    """What is static in a latent site's distribution."""
+
+    name: str = ""
+    discrete: bool = False
+    event: tuple[int, ...] = ()  # the shape of one of its independent elements
+    proper: bool = True
+    values: int | None = None  # of a discrete one: how many whole numbers from 0 cover its support, if few do
+    obstacle: str | None = None  # why it cannot be a prior
+    drawable: bool = True
+    plain: bool = True  # whether its density is known to be that of its draws, on all its support, with no far modes
+    own: bool = False  # whether it is the user's own code
+    mixture: bool = False
+    walk: bool = False  # whether a longer event continues a shorter one
+
+
+def describe(fn: Any) -> Family:
+    """From a traced distribution."""
+    base, parts = unwrapped(fn), list(priors.parts(fn))
+    obstacle, mixture = _obstacle(fn), any(isinstance(part, MIXTURES) for part in parts)
+    # A transformed distribution claims the whole of its transform's codomain, and the Polya-Gamma's is a series.
+    loose = any(type(part) in (dist.TransformedDistribution, dist.TruncatedPolyaGamma) for part in parts)
+    return Family(
+        type(base).__name__,
+        _is_discrete(fn),
+        base.event_shape,
+        is_proper(fn),
+        _values(fn),
+        obstacle,
+        _works(fn.sample, jax.random.key(0)),
+        not (obstacle or mixture or loose or is_own(fn)),
+        is_own(fn),
+        mixture,
+        type(base) in _WALKS,
+    )
+
+
+def _works(method: Callable[..., Any], *arguments: Any) -> bool:
+    try:
+        jax.eval_shape(lambda: jax.tree.leaves(method(*arguments)))
+    except UNAVAILABLE:
+        return False
+    return True
+
+
+def _is_discrete(fn: Any) -> bool:
+    return unwrapped(fn).support is not None and bool(fn.support.is_discrete)
+
+
+def has_coordinates(fn: Any) -> bool:
+    """Whether NumPyro can map the real line onto its support."""
+    try:
+        return unwrapped(fn).support is not None and not _is_discrete(fn) and biject_to(fn.support) is not None
+    except NotImplementedError:
+        return False
+
+
+def _obstacle(fn: Any) -> str | None:
+    if reason := priors.lacks_density(fn):
+        return reason
+    if _is_discrete(fn) and unwrapped(fn).event_shape:
+        return "has elements that cannot change one at a time. Write it as a Categorical site for each trial"
+    if not _is_discrete(fn) and not has_coordinates(fn):
+        return "has a support with no unconstrained coordinates. Reparametrise it, as NUTS would need"
+    return None if _works(lambda: fn.log_prob(placeholder(fn))) else "has no `log_prob`"
 
 
 def unwrapped(fn: Any) -> Any:
@@ -31,101 +99,81 @@ def is_proper(fn: Any) -> bool:
     return not isinstance(fn, dist.ImproperUniform)
 
 
+def is_own(fn: Any) -> bool:
+    """Whether its draws or its density, or those of a part of it, are the user's own code."""
+    methods = (getattr(type(part), name) for part in priors.parts(fn) for name in ("sample", "log_prob"))
+    return any(not method.__module__.startswith("numpyro.") for method in methods)
+
+
 def location_scale(fn: Any) -> tuple[Array, Array] | None:
     """Both, if the family has them."""
     base = unwrapped(fn)
     return (base.loc, base.scale) if type(base) in _LOCATION_SCALE else None
 
 
+def step_scale(fn: Any) -> Array | None:
+    """That of a random walk's steps."""
+    return jnp.asarray(base.scale)[..., None] if type(base := unwrapped(fn)) is dist.GaussianRandomWalk else None
+
+
 def bounds(fn: Any) -> list[Any]:
     """The numbers that its support depends on."""
-    return jax.tree.leaves(fn.support)
+    return jax.tree.leaves(unwrapped(fn).support)
 
 
-def values(fn: Any) -> int | None:
-    """How many whole numbers from 0 cover its support, if that is known and they are few enough to try them all."""
+def _values(fn: Any) -> int | None:
     base = unwrapped(fn)
     if isinstance(base, dist.BernoulliProbs | dist.BernoulliLogits):
         return 2
     low, high = (getattr(base.support, bound, None) for bound in ("lower_bound", "upper_bound"))
-    few = base.support.is_discrete and isinstance(low, int) and isinstance(high, int) and 0 <= low <= high < 256
+    few = _is_discrete(fn) and isinstance(low, int) and isinstance(high, int) and 0 <= low <= high < 256
     return high + 1 if few else None  # type: ignore[operator]
 
 
-def moments(name: str, fn: Any) -> tuple[Array, Array]:
-    """Its mean and variance, elementwise."""
-    base = unwrapped(fn)
-    if isinstance(base, dist.CategoricalProbs | dist.CategoricalLogits):
-        found = _of_points(jnp.arange(base.probs.shape[-1]), base.probs)
-    else:
-        try:
-            found = base.mean, base.variance
-        except NotImplementedError:
-            found = _by_quadrature(name, base)
-    return jnp.broadcast_to(found[0], fn.shape()), jnp.broadcast_to(found[1], fn.shape())
-
-
-def _of_points(values: Array, chances: Array) -> tuple[Array, Array]:
-    mean = jnp.sum(chances * values, axis=-1)
-    return mean, jnp.sum(chances * (values - mean[..., None]) ** 2, axis=-1)
-
-
-def _quantile(fn: Any, chance: Array) -> Array:
-    """A variate from a uniform one, which need not be monotone."""
-    if not isinstance(fn, dist.TransformedDistribution):
-        return unwrapped(fn).icdf(chance) if not isinstance(fn, _WRAPPERS) else _quantile(fn.base_dist, chance)
-    value = _quantile(fn.base_dist, chance)
-    for transform in fn.transforms:
-        value = transform(value)
-    return value
-
-
-def _by_quadrature(name: str, fn: Any) -> tuple[Array, Array]:
-    """The trapezoid rule in the normal score of the quantile."""
-    reach = 7 if jnp.result_type(float) == np.float64 else 4.8
-    scores = jnp.linspace(-reach, reach, 201)
-    try:
-        if fn.event_shape:
-            raise NotImplementedError
-        values = jax.vmap(lambda chance: jnp.broadcast_to(_quantile(fn, chance), fn.shape()), out_axes=-1)(ndtr(scores))
-    except NotImplementedError:
-        raise ValueError(
-            f"NumPyro knows neither the moments nor the quantiles of {name!r}, a {type(fn).__name__}. Predict a "
-            "deterministic copy of it instead, whose draws then stand in for them."
-        ) from None
-    chances = jax.nn.softmax(-(scores**2) / 2)
-    mean, variance = _of_points(values, chances)
-    ends = chances[0] * ((values[..., 0] - mean) ** 2 + (values[..., -1] - mean) ** 2)
-    return mean, jnp.where(ends > 1e-3 * variance, jnp.inf, variance)
-
-
-def is_latent(site: Mapping[str, Any]) -> bool:
-    """Whether a NumPyro message is a `sample` statement with no value of its own."""
-    return site["type"] == "sample" and not site["is_observed"]
-
-
-def placeholder(site: Mapping[str, Any], at: float = 0.0) -> Any:
-    """Some value in a site's support: for a continuous one, that with these unconstrained coordinates."""
-    fn, shape = site["fn"], site["kwargs"]["sample_shape"] + site["fn"].shape()
-    if fn.support.is_discrete:
-        return jnp.broadcast_to(fn.support.feasible_like(jnp.zeros(shape, int)), shape)
+def placeholder(fn: Any, at: Callable[[tuple[int, ...]], Array] = jnp.zeros) -> Array:
+    """Some value in its support: where it has unconstrained coordinates, those that `at` gives for their shape."""
+    if _is_discrete(fn):
+        return jnp.broadcast_to(fn.support.feasible_like(jnp.zeros(fn.shape(), int)), fn.shape())
+    if not has_coordinates(fn):
+        return fn.sample(jax.random.key(0))
     transform = biject_to(fn.support)
-    return transform(jnp.full(transform.inverse_shape(shape), at))
+    return transform(at(transform.inverse_shape(fn.shape())))
 
 
-def get_sites(
-    fn: Callable[..., Any], inputs: Mapping[str, Any], value_of: Callable[[Any], Any], key: Any
-) -> dict[str, Any]:
-    """The sites of one run in which `value_of` sets the latent ones, or returns None to have them drawn."""
+class Elements(NamedTuple):
+    """A distribution as independent elements with no mask, and the maps from a value to them and back.
 
-    def value(site: Any) -> Any:
-        # NumPyro checks a plain number in NumPy, which fails against a traced bound.
-        plain = site["type"] == "sample" and isinstance(site["value"], int | float | np.generic | np.ndarray)
-        return value_of(site) if is_latent(site) else jnp.asarray(site["value"]) if plain else None
+    The maps keep volume, and the leading part of each side determines that of the other.
+    """
 
-    substituted = handlers.substitute(handlers.seed(fn, key), substitute_fn=value)
-    found = handlers.trace(substituted).get_trace(**as_keywords(inputs))
-    for name, site in found.items():
-        if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
-            raise ValueError(f"The plate {name!r} subsamples. Remove `subsample_size`: a fit needs all the data.")
-    return {name: site for name, site in found.items() if site["type"] in ("sample", "deterministic")}
+    fn: Any
+    of: Callable[[Array], Array] = lambda x: x
+    back: Callable[[Array], Array] = lambda x: x
+
+    def log_prob(self, value: Array) -> Array:
+        """Of each element, given those before it."""
+        return self.fn.log_prob(self.of(value))
+
+
+def elements(fn: Any, walk: bool = False) -> Elements:
+    """Those of its batch and, with `walk`, the innovations along its event."""
+    base, shape = unwrapped(fn), fn.shape()
+
+    def expanded(part: Any) -> Any:
+        return part.expand(shape[: len(shape) - part.event_dim])
+
+    if not walk:
+        return Elements(expanded(base))
+    if isinstance(base, dist.GaussianStateSpace):
+        (transform,) = base.transforms
+        return Elements(expanded(unwrapped(base.base_dist)), transform.inv, transform)
+    if type(base) is dist.GaussianRandomWalk:
+        steps = expanded(dist.Normal(0, step_scale(base)))
+        return Elements(steps, lambda x: jnp.diff(x, prepend=0), lambda x: jnp.cumsum(x, axis=-1))
+    scale = jnp.diagonal(base.scale_tril, axis1=-2, axis2=-1)
+    unit = jnp.broadcast_to(base.scale_tril / scale[..., None, :], (*shape, shape[-1]))
+    return Elements(
+        expanded(dist.Normal(0, scale)),
+        lambda x: solve_triangular(unit, (x - base.loc)[..., None], lower=True, unit_diagonal=True)[..., 0],
+        lambda x: base.loc + (unit @ x[..., None])[..., 0],
+    )

@@ -1,195 +1,202 @@
-"""Reading a NumPyro function's sites and their dependence, by tracing it."""
+"""Reading a NumPyro function: its sites, the role of each, and the graph that proofs may rely on."""
 
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import networkx as nx
-from jax.extend.core import Literal
-from numpyro.distributions import biject_to
 
 from jppv._base.names import unknown
 from jppv._execute import pin
-from jppv._protocol import Static, priors
+from jppv._protocol import priors
 from jppv._protocol.graph import DATA, Graph, Node, Y, arrows
-from jppv.posteriors._estimates.lattice import Groups
-from . import families
-from .families import get_sites, is_latent, placeholder
-from .program import Program, Role, Site
+from . import joining
+from .behaviour import behaviour
+from .dependence import Dependence, Outside, Part, read_dependence
+from .program import FIT, NEW, Program, Request, Role, Script, Site
+from .survey import survey
 
 
 class _SiteNode(Node):
     """A site in the graph. Its own class keeps one that is called "Y" apart from the prediction."""
 
 
-def _survey(fn: Callable[..., Any], inputs: Mapping[str, Any]) -> tuple[dict[str, Site], dict[str, Any]]:
-    """The sites without their dependencies, and the latent ones' values in the abstract."""
-    sites, stepwise = {}, set()
-
-    def value_of(site: Any) -> Any:
-        if "_scan_current_index" in site["infer"]:
-            stepwise.add(site["name"])
-        return placeholder(site)
-
-    def run(inputs: Mapping[str, Any]) -> dict[str, Any]:
-        found = get_sites(fn, inputs, value_of, jax.random.key(0))
-        for name, site in found.items():
-            shape = jnp.shape(site["value"])
-            plates = tuple((frame.name, frame.dim) for frame in site.get("cond_indep_stack", ()))
-            if site["type"] == "deterministic":
-                sites[name] = Site(name, "deterministic", shape, plates=plates)
-                continue
-            given, event = site["fn"], site["fn"].event_dim
-            if site["is_observed"]:
-                shape = jnp.broadcast_shapes(shape, given.shape())
-                sites[name] = Site(name, "observed", shape, plates=plates, event=event)
-            else:
-                kind = "discrete" if given.support.is_discrete else "continuous"
-                own = shape if given.support.is_discrete else tuple(biject_to(given.support).inverse_shape(shape))
-                proper, count = families.is_proper(given), families.values(given)
-                sites[name] = Site(name, kind, shape, own, plates, event, name in stepwise, proper, count)
-        return {name: site["value"] for name, site in found.items() if is_latent(site)}
-
-    return sites, jax.eval_shape(run, inputs)
+def _predicted(script: Script) -> Site:
+    name, number = script.request.predict, script.request.calls[-1]
+    sites = {site.statement: site for site in script.sites if site.call == number}
+    if name not in sites:
+        raise unknown("site for `predict`:", name, sites)
+    site = sites.get(f"{name}_observed", sites[name]) if sites[name].kind == "deterministic" else sites[name]
+    if script.by_name.get(site.statement, site).kind == "observed" and number == FIT:
+        raise ValueError(
+            f"`predict` names the observed site {name!r}. Give the inputs to predict at as `new`, or pass new={{}} for "
+            "a replicate of each observation."
+        )
+    if site.kind == "given" and not site.has_moments:
+        raise ValueError(
+            f"The site {name!r} is still observed with `new`, and the moments of a {site.family.name} are not known. "
+            "Let the function take None for its data."
+        )
+    return site
 
 
-def _dependencies(
-    fn: Callable[..., Any], inputs: Any, values: dict[str, Any], predict: str
-) -> dict[Hashable, set[str]]:
-    """The nearest sites from which each site, each support and Y's mean are computed."""
-    keys: list[Hashable] = []
+def _sites_of(script: Script, name: str) -> tuple[str, ...]:
+    """Those that a statement's value is made of, in the last call that has it."""
+    sites = {site.statement: site for site in script.sites}
+    if name not in sites:
+        raise unknown("site in `variables`:", name, sites)
+    if (site := sites[name]).kind in ("observed", "given"):
+        raise ValueError(f"`variables` names the observed site {name!r}. Everything is already given the data.")
+    return tuple(filter(None, [site.source, site.kind != "shared" and site.name]))  # type: ignore[list-item]
 
-    def run(values: dict[str, Any], inputs: Any) -> list[Any]:
-        found = get_sites(fn, inputs, lambda site: values[site["name"]], jax.random.key(0))
-        outputs = list[tuple[Hashable, Any]]()
-        for name, site in found.items():
-            if site["type"] == "deterministic":
-                outputs += [(("value", name), site["value"])]
-                continue
-            parts = [site["fn"], site["scale"], site["value"] if site["is_observed"] else None]
-            outputs += [(name, x) for x in jax.tree.leaves(parts)]
-            outputs += [(("support", name), x) for x in families.bounds(site["fn"])]
-            if name == predict and _has_moments(name, site):
-                outputs += [(Y, families.moments(name, site["fn"])[0])]
-        keys[:] = [key for key, x in outputs if isinstance(x, jax.core.Tracer)]
-        return [x for _, x in outputs if isinstance(x, jax.core.Tracer)]
 
-    jaxpr = jax.make_jaxpr(run)(values, inputs).jaxpr
-    outputs = [(key, var) for key, var in zip(keys, jaxpr.outvars) if not isinstance(var, Literal)]
-    # A deterministic site names a variable of the program, whether or not the model uses the value that it returns.
-    named = {var: key[1] for key, var in reversed(outputs) if isinstance(key, tuple) and key[0] == "value"}
-    sources: dict[Any, set[str]] = {var: {name} for var, name in zip(jaxpr.invars, sorted(values))}
-    found: dict[Hashable, set[str]] = {}
-    for eqn in jaxpr.eqns:
-        used = set[str]().union(*(sources.get(var, ()) for var in eqn.invars if not isinstance(var, Literal)))
-        for var in eqn.outvars:
-            sources[var] = {named[var]} if var in named and used else used
-            if var in named:
-                found[named[var]] = set(used)
-    for key, var in outputs:
-        if isinstance(key, tuple) and key[0] == "value":
-            found.setdefault(key[1], set(sources.get(var, ())))
-        else:
-            found.setdefault(key, set()).update(sources.get(var, ()))
+def _fitted(script: Script, depends: Dependence) -> set[Any]:
+    """All that the data bear on. The steps ahead in a `scan` reach no earlier observation, except by a latent site."""
+    observed = {site.name: site for site in script.sites if site.kind == "observed"}
+    ahead = {site.name: site for site in script.sites if site.call == FIT and site.lead is not None}
+    found = depends.behind(observed, stops=ahead)
+    latent = [name for name in found if name in script.by_name and script.by_name[name].is_latent]
+    for name, site in ahead.items():
+        later = [other for other, seen in observed.items() if seen.address[0] != site.address[0] or not seen.stepwise]  # type: ignore[index]
+        later += [other for other, seen in observed.items() if seen.whole[:1] > site.lead[:1]]  # type: ignore[index]
+        if name in depends.behind([*latent, *later]):
+            found |= {name, *depends.behind([name])}
     return found
 
 
-def _has_moments(name: str, site: Any) -> bool:
-    try:
-        families.moments(name, site["fn"])
-    except ValueError:
-        return False
-    return True
+def _require_declared(script: Script, depends: Dependence, names: Collection[Any]) -> None:
+    """Raise if these sites rest on what is neither a site nor an input."""
+    for site in (site for site in script.sites if site.name in names):
+        for source in sorted(x for x in depends[site.name] if isinstance(x, Outside) and x.kind != "data"):
+            if source.kind == "param":
+                raise ValueError(
+                    f"The site {site.statement!r} depends on the `numpyro.param` {source.name!r}, which has only its "
+                    "initial value. Give it a prior, or put in its fitted value with `handlers.substitute`."
+                )
+            raise ValueError(
+                f"The site {site.statement!r} depends on random numbers that no `sample` statement draws: "
+                + "a plate in its `scan` subsamples, or " * site.stepwise
+                + "the function uses `numpyro.prng_key()`. Give every random quantity a site, and fit all the data."
+            )
 
 
-def _behaviour(fn: Callable[..., Any], inputs: Mapping[str, Any]) -> list[Any]:
-    """All that any engine could take from a run of the model, for telling whether the function has changed."""
-    numbers, found = dict[str, int](), list[Any]()
+def _with_roles(script: Script, depends: Dependence, fitted: set[Any], held: set[Any], needed: set[Any]) -> list[Site]:
+    sites = [site for site in script.sites if site.is_latent and site.name in needed]
+    # A site with no sampler still has its density.
+    undrawable = {site.name for site in sites if not site.family.drawable} - fitted
+    inferred = fitted | undrawable | depends.behind(undrawable)
+    for site in (site for site in sites if site.name in inferred):
+        about = f"The site {site.statement!r}, a {site.family.name},"
+        if site.family.obstacle:
+            why = "The data bear on it" if site.name in fitted else "It or a site that follows it cannot be drawn"
+            raise ValueError(f"{about} {site.family.obstacle}. {why}, so it must have a density.")
+        if site.name in undrawable and not site.family.proper:
+            raise ValueError(f"{about} is improper, and no observation depends on it. Give it a proper prior.")
+    odd = {site.name for site in sites if not site.family.plain} - inferred
 
-    def value_of(site: Any) -> Any:
-        # Each is marked with its number, or two sites with equal placeholders could not be told apart.
-        value = placeholder(site)
-        return jax.lax.select(jax.lax.ge(numbers.setdefault(site["name"], len(numbers)), 0), value, value)
+    def placed(site: Site) -> Site:
+        name = site.name
+        drawn = site.is_latent and name not in inferred and (name in odd or not odd.isdisjoint(depends.behind([name])))
+        return replace(
+            site,
+            kind="drawn" if drawn else site.kind,
+            parents=tuple(sorted(depends[name] & script.by_name.keys() - {name})),
+            anchored=not depends[Part("support", name)] & script.by_name.keys(),
+            role=Role.INFERRED if name in inferred else Role.FUTURE if name in held else Role.AVERAGED,
+            fitted=name in fitted and site.lead is None,
+        )
 
-    for name, site in get_sites(fn, inputs, value_of, key := jax.random.key(0)).items():
-        plates = tuple((frame.name, frame.dim) for frame in site.get("cond_indep_stack", ()))
-        found += [Static((name, site["type"], site.get("is_observed"), plates)), site["value"]]
-        if site["type"] == "sample":
-            family, base = site["fn"], families.unwrapped(site["fn"])
-            found += [Static((type(base).__name__, family.event_dim, families.is_proper(family))), site["scale"]]
-            found += filter(eqx.is_array_like, jax.tree.leaves((family, family.support)))
-            methods = [partial(family.log_prob, site["value"])]
-            if not priors.is_standard(base):
-                methods += [partial(family.sample, key), partial(families.moments, name, family)]
-            for method in methods:
-                with suppress(Exception):  # what cannot be traced is in no compiled program
-                    found.append(method())
-    return found
+    return list(map(placed, script.sites))
+
+
+def _graph(sites: list[Site], outcome: tuple[str, ...], mean: set[str], groups: Any) -> Graph:
+    dag = nx.DiGraph([(parent, site.name) for site in sites for parent in site.parents])
+    dag.add_nodes_from(site.name for site in sites if site.kind != "shared")
+    nodes, means = (
+        tuple((name, tuple(map(_SiteNode, own))) for name, own in groups),
+        tuple(map(_SiteNode, sorted(mean))),
+    )
+    if not nx.is_directed_acyclic_graph(dag):  # within a scan, two sites depend on each other's past
+        return Graph(arrows(map(_SiteNode, dag), DATA, Y), mean=means, groups=nodes)
+    kinds = {site.name: site.kind for site in sites}
+    edges = (*((_SiteNode(a), _SiteNode(b)) for a, b in dag.edges), *arrows(map(_SiteNode, outcome), Y))
+    functions = tuple(_SiteNode(name) for name in nx.topological_sort(dag) if kinds[name] == "deterministic")
+    observed = tuple(_SiteNode(name) for name, kind in kinds.items() if kind == "observed")
+    return Graph(edges, observed, means, groups=nodes, functions=functions)
+
+
+def _script(fn: Callable[..., Any], request: Request, inputs: Mapping[str, Any]) -> tuple[Script, dict[str, str]]:
+    fit = Script(fn, request, tuple(survey(fn, request, inputs, FIT)))
+    if NEW not in request.calls:
+        return fit, {}
+    depends = read_dependence(fit, inputs, calls=(FIT,))
+    return joining.join(fit, depends, _fitted(fit, depends), survey(fn, request, inputs, NEW))
 
 
 @lru_cache(maxsize=256)
-def _program(fn: Callable[..., Any], predict: str, groups: Groups, structure: Any, shapes: tuple[Any, ...]) -> Program:
-    inputs, named = structure.unflatten(shapes), [site for _, sites in groups for site in sites]
-    sites, values = _survey(fn, inputs)
-    for name in (predict, *named):
-        if name not in sites:
-            raise unknown("site for `predict`:" if name == predict else "site in `variables`:", name, sites)
-        if sites[name].kind == "observed":
-            raise ValueError(
-                f"`predict` names the observed site {name!r}. Add a site for the new observation, with no `obs`."
-                if name == predict
-                else f"`variables` names the observed site {name!r}. Everything is already given the data."
-            )
-    depends = _dependencies(fn, inputs, values, predict)
-    dag = nx.DiGraph([(parent, name) for name in sites for parent in sorted(depends.get(name, ())) if parent != name])
-    dag.add_nodes_from(sites)
-    observed = [name for name, site in sites.items() if site.kind == "observed"]
+def _program(fn: Callable[..., Any], request: Request, structure: Any, shapes: tuple[Any, ...]) -> Program:
+    script, unmatched = _script(fn, request, inputs := structure.unflatten(shapes))
+    predicted = _predicted(script)
+    members = tuple(tuple(x for name in names for x in _sites_of(script, name)) for _, names in request.groups)
+    depends = read_dependence(script, inputs, predicted)
+    fitted, named = _fitted(script, depends), {name for names in members for name in names}
+    held = named | depends.behind(named)
+    by_moments = predicted.has_moments and predicted.source is None and predicted.name not in fitted | held
+    outcome = (predicted.name,) if by_moments else _sites_of(script, predicted.statement)
+    if by_moments:
+        mean = depends[Part("mean", predicted.name)]
+        behind = depends.behind([Part("mean", predicted.name), Part("variance", predicted.name)])
+    else:
+        mean = set(outcome)
+        behind = mean | depends.behind(mean)
+    if (data := sorted(x.name for x in behind if isinstance(x, Outside) and x.kind == "data")) and not any(
+        site.is_latent and site.name in behind for site in script.sites
+    ):
+        raise ValueError(
+            f"{request.predict!r} is computed from the data of the site {data[0]!r} alone. To have that site drawn, "
+            "set the input that observes it to None in `new`."
+        )
+    observed = [site for site in script.sites if site.kind == "observed"]
+    needed = fitted | held | behind
+    _require_declared(script, depends, {*needed, predicted.name, *(site.name for site in observed)})
+    for name in (name for name in unmatched if name in needed or name == predicted.name):
+        raise ValueError(unmatched[name])
 
-    def ancestors(names: Any) -> set[str]:
-        return set[str]().union(*(nx.ancestors(dag, name) for name in names))
-
-    informed, held = ancestors(observed), {*ancestors(named), *named}
-    needed = held | ancestors([predict])
-    by_moments = sites[predict].kind != "deterministic" and predict not in informed | needed
-    needed |= set() if by_moments else {predict}
-    undrawable = {name for name in needed if not sites[name].proper or sites[name].stepwise}
-    informed |= undrawable | ancestors(undrawable)
-    for name, site in sites.items():
-        moves = bool(depends.get(("support", name)))
-        role = Role.INFERRED if name in informed else Role.FUTURE if name in held else Role.AVERAGED
-        sites[name] = replace(site, parents=tuple(sorted(dag.pred[name])), anchored=not moves, role=role)
-    latent = [site for name, site in sites.items() if name in values and name in informed | needed]
-    latent.sort(key=lambda site: site.role)
-
-    mean = tuple(map(_SiteNode, sorted(depends.get(Y, ())) if by_moments else [predict]))
-    nodes = tuple((name, tuple(map(_SiteNode, own))) for name, own in groups)
-    if nx.is_directed_acyclic_graph(dag) and not any(site.stepwise for site in sites.values()):
-        edges = (*((_SiteNode(parent), _SiteNode(child)) for parent, child in dag.edges), (_SiteNode(predict), Y))
-        functions = tuple(_SiteNode(name) for name in nx.topological_sort(dag) if sites[name].kind == "deterministic")
-        graph = Graph(edges, tuple(map(_SiteNode, observed)), mean, groups=nodes, functions=functions)
-    else:  # within a scan, a site depends on its own past
-        graph = Graph(arrows(map(_SiteNode, sites), DATA, Y), mean=mean, groups=nodes)
-    lengths = {sites[name].shape[0] for name in observed if len(sites[name].shape) > sites[name].event}
-    length = lengths.pop() if len(lengths) == 1 else None
-    return Program(fn, predict, groups, tuple(sites.values()), tuple(latent), by_moments, graph, length)
+    sites = _with_roles(script, depends, fitted, held, needed)
+    taken = [site for site in sites if site.source in held | behind]
+    lengths = {site.whole[0] for site in observed if len(site.whole) > site.event}
+    return Program(
+        fn,
+        request,
+        tuple(sites),
+        predicted=next(site for site in sites if site.name == predicted.name),
+        members=members,
+        latent=tuple(sorted((s for s in sites if s.is_latent and s.name in needed), key=lambda site: site.role)),
+        needed=frozenset({*needed, predicted.name, *(site.name for site in (*observed, *taken))} & {*script.by_name}),
+        by_moments=by_moments,
+        graph=_graph(sites, outcome, mean & script.by_name.keys(), zip((name for name, _ in request.groups), members)),
+        observations=lengths.pop() if len(lengths) == 1 else None,
+        per_row=tuple(joining.per_row(script, inputs, [site for site in taken if site.whole])) if taken else (),
+    )
 
 
-def read_program(fn: Callable[..., Any], predict: str, groups: Groups, inputs: Mapping[str, Any]) -> Program:
+def abstract(inputs: Mapping[str, Any]) -> Any:
+    """With shapes in place of the arrays."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)), dict(inputs))
+
+
+def read_program(fn: Callable[..., Any], request: Request, inputs: Mapping[str, Any]) -> Program:
     """As the function is now. Only the inputs' shapes matter."""
-    leaves, structure = jax.tree.flatten(dict(inputs))
-    shapes = tuple(jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)) for x in leaves)
+    shapes, structure = jax.tree.flatten(inputs := abstract(inputs))
     with priors.lenient():
         try:
-            fn = pin(fn, _behaviour, jax.tree.unflatten(structure, shapes))
-            return _program(fn, predict, groups, structure, shapes)
+            return _program(pin(fn, partial(behaviour, request), inputs), request, structure, tuple(shapes))
         except jax.errors.JAXTypeError as error:
             error.add_note(
-                "jppv traces a model's arrays and floats. Compute with jax.numpy, and pass whatever sets a shape, such "
-                "as a number of groups, as a Python integer that is not swept."
+                "Whatever a model samples is traced, and so is any input that is swept or under a JAX transform. "
+                "Compute on those with jax.numpy, and without float() or `if`."
             )
             raise

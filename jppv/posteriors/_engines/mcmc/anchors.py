@@ -17,7 +17,7 @@ from jppv.posteriors._estimates.lattice import SPREAD, SUBSETS
 from jppv.posteriors._numpyro import Program, Target
 from jppv_kernels.diagnostics import greatest, pareto_k
 from jppv_kernels.estimate import stderr
-from . import run
+from . import far_points, run
 from .reweighting import Draws, at_target, traces, weigh
 from .rounds import Options, with_data
 from .verdict import Status, explain
@@ -79,6 +79,7 @@ class _Anchor:
         self.reach = reach = points.map(_reach, (self.target, draws), points.at(waiting), _CHUNK)
         near = (reach["share"] >= _LEAST_SHARE) & (reach["pareto_k"] <= _PARETO_K) | (waiting == index)
         self.active, self.about = waiting[near], _rows(reach, near)
+        far_points.require_same_modes(base, draws, points, self.active, index, jax.random.fold_in(key, index))
         self.rich = bool(self.about["moved"].any()) or not self._is_plain_enough()
         self.totals: Any = None
         self.rounds = np.zeros(len(self.active), int)

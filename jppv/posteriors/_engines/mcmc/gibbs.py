@@ -28,7 +28,7 @@ def _in_parallel(site: Site, blanket: list[Site]) -> bool:
     """Whether every density in the blanket has an axis for each of the site's, as plates arrange."""
 
     def batch(other: Site) -> tuple[int, ...]:
-        return other.shape[: len(other.shape) - other.event]
+        return other.shape[:1] if other.lead else other.shape[: len(other.shape) - other.event]
 
     return not site.event and not site.stepwise and all(
         len(batch(other)) >= len(site.shape) and all(a in (1, b) for a, b in zip(site.shape[::-1], batch(other)[::-1]))
@@ -59,7 +59,7 @@ def _update(target: Target, site: Site, key: Array, point: Point, centring: Arra
 
     def element(value: Array, task: tuple[Array, Array]) -> tuple[Array, None]:
         index, keys = task[0], jax.random.split(task[1])
-        candidates = _candidates(keys[0], value.ravel()[index], site.values)
+        candidates = _candidates(keys[0], value.ravel()[index], site.family.values)
         options = jax.vmap(lambda x: value.ravel().at[index].set(x).reshape(value.shape))(candidates)
         return options[jax.random.categorical(keys[1], jax.vmap(whole)(options))], None
 
@@ -74,7 +74,7 @@ def _update(target: Target, site: Site, key: Array, point: Point, centring: Arra
         return jnp.where(jnp.isnan(total), -jnp.inf, total)
 
     keys = jax.random.split(key, 3)
-    options = _candidates(keys[0], old, site.values)
+    options = _candidates(keys[0], old, site.family.values)
     logits = jax.vmap(local)(options)
     new = jnp.take_along_axis(options, jax.random.categorical(keys[1], logits, axis=0)[None], axis=0)[0]
     # The proposal does not depend on the old value, so this is always accepted if the elements are independent, as

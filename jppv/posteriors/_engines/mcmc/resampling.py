@@ -38,9 +38,9 @@ def _masks(program: Program, subset: int) -> tuple[np.ndarray, dict[str, bool], 
     """The coordinates that move, the discrete sites that do not, and the future sites that a held one depends on."""
     held = {site.name for site in program.held(subset)}
     reached = set(held)
-    for site in reversed(program.sites):
-        reached |= set(site.parents) if site.name in reached else set()
-    sites = [site for site in program.latent if site.role <= Role.FUTURE]
+    while more := {parent for name in reached for parent in program.by_name[name].parents} - reached:
+        reached |= more
+    sites = [site for site in program.latent if site.role <= Role.FUTURE and site.kind != "drawn"]
     live = {site.name: site.name in reached for site in sites if site.role == Role.FUTURE}
     still = {site.name: site.name in held or not live.get(site.name, True) for site in sites}
     free = [not still[site.name] for site in program.continuous(Role.FUTURE) for _ in range(site.size)]

@@ -23,6 +23,8 @@ from .verdict import Status, Verdict
 ROUND = nuts.CHAINS * nuts.LENGTH
 DIVERGENT = 0.005  # the share of transitions past which a run is refused
 _RETUNES = 4
+_MIXED = 1.02  # the R-hat to reach,
+_MOST_TO_MIX = 512  # within so many rounds
 _MARGIN = 0.88  # 32 chains give the error to an eighth, so a run that stopped as it first dipped would stop too soon
 
 
@@ -35,6 +37,7 @@ class Progress(NamedTuple):
     totals: Round
     origin: Array  # of the series that R-hat watches
     moments: Array  # their sums and sums of squares, for each chain
+    r_hats: Array  # after the latest round whose number had each bit length
     divergences: Array
     draws: Draws  # the latest
 
@@ -44,15 +47,20 @@ def round_limit(tolerance: Any) -> Array:
     return jnp.maximum(1000 / tolerance**2 / ROUND, 256)
 
 
+def _bit_length(count: Array) -> Array:
+    return jnp.frexp(count)[1]
+
+
 @compiled(static=("program", "options"))
 def judge(program: Program, options: Options, progress: Progress, tolerance: Array) -> Verdict:
     """Whether to go on."""
     count, draws = progress.rounds, progress.rounds * ROUND
     found = jax.tree.map(lambda x: x / count, progress.totals)
     values, bias, measures = conclude(program, options, found)
-    means, squares = progress.moments / count
-    agreement = r_hat(means, jnp.maximum(squares - means**2, 0)).max()
-    ess = jnp.minimum(nuts.CHAINS / (agreement**2 - 1), draws)
+    agreement, earlier = (progress.r_hats[jnp.maximum(_bit_length(count) - back, 0)] for back in (0, 3))
+    # Where chains mix, however slowly, R-hat^2 - 1 falls as one over their length.
+    excess, falling = agreement**2 - 1, agreement**2 - 1 < 0.6 * (earlier**2 - 1)
+    ess = jnp.minimum(nuts.CHAINS / excess, draws)
     shared = {"draws": draws, "r_hat": agreement, "ess": ess, "divergences": progress.divergences}
     measures |= {name: jnp.broadcast_to(x, measures["lack_of_fit"].shape) for name, x in shared.items()}
     error = jnp.maximum(jax.vmap(program.lattice.error)(values.summaries).max(), stderr(values.log_evidence))
@@ -61,8 +69,9 @@ def judge(program: Program, options: Options, progress: Progress, tolerance: Arr
         Status.NOT_FINITE: ~jnp.isfinite(values.summaries).all(),
         Status.RUNNING: count < 2,
         Status.DIVERGING: progress.divergences > DIVERGENT * draws,
-        Status.DONE: (error <= tolerance) & (agreement <= 1.02) & (tail <= INFINITE_TAIL),
-        Status.UNMIXED: (agreement**2 - 1) * count > (R_HAT**2 - 1) * 16 * jnp.where(count < 8, jnp.inf, 1),
+        Status.DONE: (error <= tolerance) & (agreement <= _MIXED) & (tail <= INFINITE_TAIL),
+        Status.APART: (count >= 8) & (excess * count > 16 * (R_HAT**2 - 1)) & ~falling,
+        Status.UNMIXED: (count >= 8) & (excess * count > _MOST_TO_MIX * (_MIXED**2 - 1)),
         Status.INFINITE: (count >= 24) & (tail > INFINITE_TAIL),
         Status.MISFIT: (count >= 8) & (bias > tolerance) & (bias > error / 2),
         Status.SLOW: (count >= limit) | ((count >= 32) & (count * (error / tolerance) ** 2 > 4 * limit)),
@@ -73,7 +82,9 @@ def judge(program: Program, options: Options, progress: Progress, tolerance: Arr
 
 @compiled
 def _record(progress: Progress, found: Round, trace: Trace, run: nuts.Run) -> Progress:
-    watched = jnp.concatenate([trace.mean, *trace.variables, run.log_density[..., None]], axis=-1)
+    watched = jnp.concatenate(
+        [trace.mean, jnp.log1p(trace.variance), *trace.variables, run.log_density[..., None]], axis=-1
+    )
     first = progress.totals is None
     origin = watched[0, 0] if first else progress.origin
     moments = jnp.stack([((watched - origin) ** power).mean(axis=1) for power in (1, 2)])
@@ -81,7 +92,12 @@ def _record(progress: Progress, found: Round, trace: Trace, run: nuts.Run) -> Pr
     old = (progress.rounds, progress.totals, progress.moments, progress.divergences)
     count, totals, moments, divergences = new if first else jax.tree.map(jnp.add, old, new)
     totals = totals if first else totals._replace(tails=progress.totals.tails.joined(found.tails))
-    return progress._replace(rounds=count, totals=totals, origin=origin, moments=moments, divergences=divergences)
+    means, squares = moments / count
+    agreement = r_hat(means, jnp.maximum(squares - means**2, 0)).max()
+    r_hats = (jnp.full(32, agreement) if first else progress.r_hats).at[_bit_length(count)].set(agreement)
+    return Progress(
+        progress.chains, progress.leaps, count, totals, origin, moments, r_hats, divergences, progress.draws
+    )
 
 
 def draw(target: Target, chains: nuts.Chains) -> tuple[nuts.Chains, nuts.Run, Trace, Draws]:
@@ -113,7 +129,7 @@ def begin(target: Target, options: Options, key: Array) -> Progress:
     """Warm up, and make the first round that calls for no shorter step and no longer inner chains."""
 
     def attempt(chains: nuts.Chains, leaps: Array) -> Progress:
-        return step(target, options, Progress(chains, leaps, *[None] * 6))  # type: ignore[arg-type]
+        return step(target, options, Progress(chains, leaps, *[None] * 7))  # type: ignore[arg-type]
 
     def again(state: tuple[Any, Progress]) -> tuple[Any, Progress]:
         return state[0] + 1, attempt(*_retuned(state[1])[:2])
