@@ -56,6 +56,11 @@ def _same(first: np.ndarray, second: np.ndarray) -> bool:
     return first is second or np.array_equal(first, second, equal_nan=first.dtype.kind == second.dtype.kind == "f")
 
 
+def storable(name: str) -> str:
+    """A name for a Dataset's variable or dimension. NetCDF and Zarr take a "/", as from a scope, for a group."""
+    return name.replace("/", ".")
+
+
 def is_labelled(value: Any) -> bool:
     """Whether it is an `xarray.DataArray`, without importing xarray."""
     return hasattr(value, "dims") and hasattr(value, "coords")

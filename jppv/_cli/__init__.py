@@ -26,6 +26,7 @@ app = typer.Typer(
 )
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file that describes the model.")]
 DataFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Read this in place of the config's data file.")]
+NewFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Predict at its rows, with a NumPyro model.")]
 PlotFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a figure: .png, .pdf, .svg or .eps.")]
 Format = Annotated[Literal["table", "json", "csv"], typer.Option(help="A table for people, or all terms for programs.")]
 Single = Literal["overview", "orderings", "lattice", "shapley"]  # the plots of one prediction
@@ -132,6 +133,7 @@ def init(
 def decompose(
     config: ConfigFile,
     data: DataFile = None,
+    new: NewFile = None,
     format: Format = "table",
     plot: PlotFile = None,
     kind: Annotated[Single, typer.Option(help="What --plot draws.")] = "overview",
@@ -150,7 +152,7 @@ def decompose(
         from .config import load
         from .export import as_csv, as_json
 
-        model = load(config, data).model
+        model = load(config, data, new).model
         _compile_quickly(model)
         d = jppv.decompose(model)
         save(lambda: draw(d, kind, {"structure": jppv.structure(model) if kind == "lattice" else None}))
@@ -161,6 +163,7 @@ def decompose(
 def sensitivity(
     config: ConfigFile,
     data: DataFile = None,
+    new: NewFile = None,
     wrt: Annotated[
         list[str] | None, typer.Option(metavar="INPUT", help="Repeatable. By default, every single number.")
     ] = None,
@@ -179,7 +182,7 @@ def sensitivity(
         from .config import load
         from .export import derivatives_as_csv, derivatives_as_json, single_numbers
 
-        model = load(config, data).model
+        model = load(config, data, new).model
         _compile_quickly(model)
         found = jppv.sensitivity(model, wrt or single_numbers(model) or None)
         save(lambda: jppv.plot.sensitivities(found))
@@ -201,6 +204,7 @@ def _join_processes(coordinator: str | None, processes: int | None, process_id: 
 def sweep(
     config: ConfigFile,
     data: DataFile = None,
+    new: NewFile = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="NetCDF, or NAME.zarr to stream and resume. By default CONFIG's name + .nc."),
@@ -239,7 +243,7 @@ def sweep(
 
     speaks = out.suffix != ".zarr" or jax.process_index() == 0
     with figure_file(plot if speaks else None, overwrite=overwrite) as save:
-        job = ConfiguredSweep(config, load(config, data), reduce, dtype)
+        job = ConfiguredSweep(config, load(config, data, new), reduce, dtype)
         if plot and job.reduce:
             raise ValueError("A reduced sweep holds no decomposition to plot. Leave out --plot or `reduce`.")
         if job.points < _FEW_POINTS:

@@ -65,7 +65,8 @@ def write_starter(name: str, folder: Path, *, overwrite: bool) -> str:
     """Copy a model's starter config and the files that it names, and say what to do next."""
     starter = _starter(name)
     config = tomllib.loads(starter.read_text())
-    named = (starter.name, config["model"].partition(":")[0], config.get("data", {}).get("file", ""))
+    tables = (config.get(section, {}).get("file", "") for section in ("data", "new"))
+    named = (starter.name, config["model"].partition(":")[0], *tables)
     files = {folder / file: (STARTERS / file).read_bytes() for file in named if (STARTERS / file).is_file()}
     for path, content in files.items():
         if path.exists() and path.read_bytes() != content and not overwrite:

@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import runpy
 import sys
+import textwrap
 import tomllib
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -101,16 +102,26 @@ def _from_python(path: Path, config: dict[str, Any], file: Path | None) -> Built
     _require_inputs(config, known, known, [key for key in named if arguments[key].default is inspect.Parameter.empty])
     data = Data(config, path.parent, file, indicators=False)
     inputs = data.inputs(integers=True)
+    sources = [code, *_bytes(data.columns)]
     if options := config["numpyro"]:
-        only(options, "[numpyro]", ["predict", "variables", "method", "tolerance"], ["predict", "variables"])
-        model = jppv.from_numpyro(fn, inputs=inputs, **options)
+        only(options, "[numpyro]", ["predict", "variables", "fresh", "method", "tolerance"], ["predict", "variables"])
+        new = None
+        if config["new"] is not None:
+            from jppv.posteriors._numpyro import data_inputs
+
+            only(config["new"], "[new]", [*FILE_KEYS, *known])
+            rows = data.for_prediction(config["new"], path.parent, data_inputs(fn, inputs))
+            new, sources = rows.inputs(integers=True), sources + _bytes(rows.columns)
+            for column, labels in rows.unseen().items():
+                print(f"New in the column {column!r}: {textwrap.shorten(', '.join(labels), 200)}.", file=sys.stderr)
+        model = jppv.from_numpyro(fn, inputs=inputs, new=new, **options)
     else:
         from numpyro.handlers import seed
 
         model = seed(fn, 0)(**inputs)
     if not isinstance(model, Model):
         raise ValueError(f"{name} returns no jppv model. For NumPyro, add [numpyro] with `predict` and `variables`.")
-    return model, [code, *_bytes(data.columns)]
+    return model, sources
 
 
 def _from_draws(path: Path, config: dict[str, Any], file: Path | None) -> Built:
@@ -119,15 +130,20 @@ def _from_draws(path: Path, config: dict[str, Any], file: Path | None) -> Built:
     return jppv.from_draws(file or path.parent / str(config["data"]["file"]), **config["inputs"]), []
 
 
-def load(path: Path, file: Path | None = None) -> Config:
-    """Read a config. `file` replaces the data file that it names."""
+def load(path: Path, file: Path | None = None, new: Path | None = None) -> Config:
+    """Read a config. `file` replaces the data file that it names, and `new` that of the rows to predict at."""
     text = read_text(path)
     try:
         config = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         hint = " A data file goes with a config: see `jppv init`." if path.suffix.lower() != ".toml" else ""
         raise ValueError(f"{path} is not valid TOML: {error}.{hint}") from None
-    only(config, str(path), ["model", *_SECTIONS], ["model"])
+    only(config, str(path), ["model", *_SECTIONS, "new"], ["model"])
+    # An empty [new] asks for replicates, which is not the same as none.
+    if config.setdefault("new", None) is not None or new:
+        if not isinstance(config["new"] or {}, dict) or not config.get("numpyro"):
+            raise ValueError("[new] and --new go with [numpyro], and [new] must be a table.")
+        config["new"] = (config["new"] or {}) | ({"file": str(new.absolute())} if new else {})
     for section in _SECTIONS:
         if not isinstance(config.setdefault(section, {}), dict):
             raise ValueError(f"`{section}` must be a table, headed [{section}].")

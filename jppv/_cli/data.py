@@ -1,5 +1,6 @@
 """A config's [data]: which columns of a file go to which inputs."""
 
+import copy
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,25 @@ def read(table: dict[str, Any], folder: Path, file: Path | None, numbers: list[s
     return read_columns(file or folder / table["file"], numbers, labels, table.get("encoding"))
 
 
+def _named_columns(sources: dict[str, Any], *, indicators: bool) -> tuple[list[str], list[str]]:
+    """Those of numbers, and those of labels."""
+    numbers, labels = list[str](), list[str]()
+    for name, entry in leaves(sources, _OF_LABELS):
+        if isinstance(entry, dict):
+            only(entry, f"[data] {name}", _OF_LABELS)
+            labels += as_list(list(entry.values()), f"[data] {name}")
+            if indicators and not name.startswith("design."):
+                raise ValueError(f'`{name}` takes numbers. Name their column, as in {name} = "score".')
+        else:
+            numbers += as_list(entry, f"[data] {name}")
+    return numbers, labels
+
+
+def _without(table: dict[str, Any], names: Collection[str], prefix: str = "") -> dict[str, Any]:
+    kept = {key: x for key, x in table.items() if prefix + key not in names}
+    return {key: _without(x, names, f"{prefix}{key}.") if isinstance(x, dict) else x for key, x in kept.items()}
+
+
 class Data:
     """The columns that a config reads, and the inputs that come of them.
 
@@ -50,16 +70,10 @@ class Data:
     def __init__(self, config: dict[str, Any], folder: Path, file: Path | None, *, indicators: bool) -> None:
         self._inputs, self._indicators = config["inputs"], indicators
         self._sources = {key: x for key, x in config["data"].items() if key not in FILE_KEYS}
-        numbers, self._grouping = list[str](), list[str]()
-        for name, entry in leaves(self._sources, _OF_LABELS):
-            if isinstance(entry, dict):
-                only(entry, f"[data] {name}", _OF_LABELS)
-                self._grouping += as_list(list(entry.values()), f"[data] {name}")
-                if indicators and not name.startswith("design."):
-                    raise ValueError(f'`{name}` takes numbers. Name their column, as in {name} = "score".')
-            else:
-                numbers += as_list(entry, f"[data] {name}")
-        picks = {name: entry for name, entry in leaves(self._inputs, ["label"]) if isinstance(entry, dict)}
+        numbers, self._grouping = _named_columns(self._sources, indicators=indicators)
+        self._earlier = dict[str, list[str]]()  # by column, the labels that already have their numbers
+        given = (*leaves(self._inputs, ["label"]), *leaves(config["new"] or {}, ["label"]))
+        picks = {name: entry for name, entry in given if isinstance(entry, dict)}
         for name, entry in picks.items():
             only(entry, f"[inputs] {name}", ["column", "label"], ["column"])
         if not self._sources and (config["data"] or file or picks):
@@ -79,8 +93,35 @@ class Data:
             given[name] = column
         return given
 
+    def for_prediction(self, table: dict[str, Any], folder: Path, observed: Collection[str]) -> "Data":
+        """A config's [new]. Its file has the columns of [data], except those of the `observed` inputs.
+
+        A label keeps its number, in any letter case, and new labels take the next ones.
+        """
+        new = copy.copy(self)
+        new._inputs, new._sources = {key: x for key, x in table.items() if key not in FILE_KEYS}, {}
+        if "file" in table:
+            new._sources = _without(self._sources, [*observed, *new._inputs])
+            if not new._sources:
+                raise ValueError(
+                    "[new] has a file, but [data] names no column besides the observed ones to read from it."
+                )
+            numbers, labels = read(table, folder, None, *_named_columns(new._sources, indicators=False))
+            new._earlier = {column: list(self._levels(column)) for column in labels}
+            for column, earlier in new._earlier.items():
+                spelt = {label.casefold(): label for label in earlier}
+                labels[column] = [spelt.get(label.casefold(), label) for label in labels[column]]
+            new.columns = Columns(numbers, self.columns.labels | labels)
+        return new
+
+    def unseen(self) -> dict[str, list[str]]:
+        """By column, the labels that the fit's file does not have."""
+        found = {column: list(self._levels(column))[len(earlier) :] for column, earlier in self._earlier.items()}
+        return {column: labels for column, labels in found.items() if labels}
+
     def _levels(self, column: str) -> dict[str, int]:
-        return {label: code for code, label in enumerate(dict.fromkeys(self.columns.labels[column]))}
+        labels = dict.fromkeys([*self._earlier.get(column, ()), *self.columns.labels[column]])
+        return {label: code for code, label in enumerate(labels)}
 
     def _coded(self, column: str, labels: list[str]) -> np.ndarray:
         levels = self._levels(column)

@@ -13,8 +13,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from jppv._base.labels import Labels, labels_of
+from jppv._base.labels import Labels, labels_of, storable
 from jppv._base.limits import require_memory
+from jppv._base.names import distinct_names
 from .layout import Dense, all_columns, term_labels
 from .terms import Terms
 from .values import Captions
@@ -60,8 +61,9 @@ def is_separate(variables: tuple[str, ...]) -> bool:
 
 @lru_cache(maxsize=4)
 def term_index(variables: tuple[str, ...]) -> pd.Index:
-    """The coordinate `term`."""
-    return pd.Index(term_labels(variables), dtype=object, name="term")
+    """The coordinate `term`, or the names of the terms' own variables."""
+    names = distinct_names("variables", list(map(storable, variables))) if is_separate(variables) else variables
+    return pd.Index(term_labels(names), dtype=object, name="term")
 
 
 def totals(d: Terms) -> dict[str, Any]:

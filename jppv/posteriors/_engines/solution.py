@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jppv._base.labels import Labels
+from jppv._base.labels import Labels, storable
 from jppv._execute import along
 from jppv._protocol import Context, KeywordModel, Outcome, position_name
 from jppv._result import Decomposition, Evidence
@@ -45,7 +45,8 @@ def as_decomposition(program: Program, solution: Solution, method: str) -> Decom
         evidence = Evidence(log[:, 0], "observed sites", (data,), log[:, 1:] if log.shape[1] > 1 else None)
         d = dataclasses.replace(d, evidence=evidence)
     plates = {len(site.whole) - site.event + axis: name for name, axis in site.plates}
-    labels = Labels(tuple(plates.get(axis, f"{program.request.predict}_{axis}") for axis in range(len(site.whole))))
+    dims = (plates.get(axis, f"{program.request.predict}_{axis}") for axis in range(len(site.whole)))
+    labels = Labels(tuple(map(storable, dims)))
     return jax.tree.map(lambda x: x.reshape(site.whole + x.shape[1:]), d).with_labels(labels)
 
 

@@ -10,7 +10,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
-from numpyro.distributions import biject_to
 
 from jppv._execute import call_staged
 from jppv._protocol import nested, priors
@@ -129,7 +128,7 @@ class _Visitor:
 
     def _continuous(self, step: Step, drawn: Any, notes: dict[str, Any]) -> Array:
         site, fn = step.site, step.elements.fn
-        transform, walk = biject_to(fn.support), None if site.lead else families.step_scale(fn)
+        transform, walk = families.bijection(fn), None if site.lead else families.step_scale(fn)
         frame: Any = (0, walk) if walk is not None else None if site.lead else families.location_scale(fn)
         own: Any = None
         x: Any = None
@@ -309,7 +308,7 @@ class Target(eqx.Module):
             if (site := step.site) not in sites:
                 return step.placeholder() if site.is_latent else step.known, None
             value = step.merged(step.at(values[site.name]))
-            return value, value.astype(int) if site.kind == "discrete" else biject_to(step.elements.fn.support).inv(
+            return value, value.astype(int) if site.kind == "discrete" else families.bijection(step.elements.fn).inv(
                 value
             )
 

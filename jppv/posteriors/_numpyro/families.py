@@ -9,6 +9,7 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 from numpyro.distributions import biject_to
+from numpyro.distributions.transforms import ComposeTransform
 
 from jppv._protocol import priors
 
@@ -40,7 +41,7 @@ def describe(fn: Any) -> Family:
     """From a traced distribution."""
     base, parts = unwrapped(fn), list(priors.parts(fn))
     obstacle, mixture = _obstacle(fn), any(isinstance(part, MIXTURES) for part in parts)
-    # A transformed distribution claims the whole of its transform's codomain, and the Polya-Gamma's is a series.
+    # A transform need not be one-to-one, and the Polya-Gamma's density is a truncated series.
     loose = any(type(part) in (dist.TransformedDistribution, dist.TruncatedPolyaGamma) for part in parts)
     return Family(
         type(base).__name__,
@@ -75,6 +76,24 @@ def has_coordinates(fn: Any) -> bool:
         return unwrapped(fn).support is not None and not _is_discrete(fn) and biject_to(fn.support) is not None
     except NotImplementedError:
         return False
+
+
+def _is_real(support: Any) -> bool:
+    return (
+        _is_real(support.base_constraint) if hasattr(support, "base_constraint") else support == dist.constraints.real
+    )
+
+
+def _is_narrowed(fn: Any) -> bool:
+    """Whether it is a transform of a bounded distribution. NumPyro gives that the whole of the transform's codomain."""
+    return type(fn) is dist.TransformedDistribution and not _is_real(fn.base_dist.support)
+
+
+def bijection(fn: Any) -> Any:
+    """From the real line to the support of one of its independent elements."""
+    if _is_narrowed(base := unwrapped(fn)):
+        return ComposeTransform([biject_to(base.base_dist.support), *base.transforms])
+    return biject_to(base.support)
 
 
 def _obstacle(fn: Any) -> str | None:
@@ -118,7 +137,8 @@ def step_scale(fn: Any) -> Array | None:
 
 def bounds(fn: Any) -> list[Any]:
     """The numbers that its support depends on."""
-    return jax.tree.leaves(unwrapped(fn).support)
+    base = unwrapped(fn)
+    return jax.tree.leaves((base.base_dist.support, base.transforms) if _is_narrowed(base) else base.support)
 
 
 def _values(fn: Any) -> int | None:
@@ -136,7 +156,7 @@ def placeholder(fn: Any, at: Callable[[tuple[int, ...]], Array] = jnp.zeros) -> 
         return jnp.broadcast_to(fn.support.feasible_like(jnp.zeros(fn.shape(), int)), fn.shape())
     if not has_coordinates(fn):
         return fn.sample(jax.random.key(0))
-    transform = biject_to(fn.support)
+    transform = bijection(fn)
     return transform(at(transform.inverse_shape(fn.shape())))
 
 

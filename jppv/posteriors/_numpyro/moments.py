@@ -18,8 +18,8 @@ Moments = tuple[Array, Array]
 _TRUNCATED = (dist.LeftTruncatedDistribution, dist.RightTruncatedDistribution, dist.TwoSidedTruncatedDistribution)
 _TRUNCATED_GAMMA = (dist.LeftTruncatedGamma, dist.RightTruncatedGamma, dist.TwoSidedTruncatedGamma)
 _SYMMETRIC = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic, dist.SoftLaplace)
-# Their `mean` is a direction.
-_DIRECTIONAL = (dist.ProjectedNormal, dist.SineBivariateVonMises, dist.SineSkewed)
+# Their `mean` is a direction, or the Cholesky factor of another distribution's mean.
+_OTHER_MEANS = (dist.ProjectedNormal, dist.SineBivariateVonMises, dist.SineSkewed, dist.InverseWishartCholesky)
 
 
 def known(fn: Any) -> bool:
@@ -62,7 +62,7 @@ def _moments(fn: Any) -> Moments:
         return truncated.moments(abs(nodes), weights)
     if isinstance(fn, dist.VonMises):
         return _of_angle(fn)
-    if isinstance(fn, _DIRECTIONAL):
+    if isinstance(fn, _OTHER_MEANS):
         raise NotImplementedError
     try:
         return fn.mean, fn.variance

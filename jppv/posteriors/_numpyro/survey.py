@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from numpyro.distributions import biject_to
 
 from jppv._protocol import Static
 from . import families, moments
@@ -24,7 +23,7 @@ def survey(fn: Callable[..., Any], request: Request, inputs: Mapping[str, Any], 
         family = families.describe(given) if unseen else families.Family(type(families.unwrapped(given)).__name__)
         element = family.event
         if unseen and families.has_coordinates(given):
-            element = tuple(biject_to(families.unwrapped(given).support).inverse_shape(element))
+            element = tuple(families.bijection(given).inverse_shape(element))
         wanted = request.predict.endswith(address[1].removesuffix("_observed"))
         kind = "discrete" if family.discrete else "continuous"
         site = Site("", "", number, kind, given.shape(), address, (), given.event_dim, False, family, element)

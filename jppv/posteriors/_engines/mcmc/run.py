@@ -13,7 +13,7 @@ from jax import Array
 
 from jppv.posteriors._engines.solution import Solution
 from jppv.posteriors._numpyro import Program, Target, Trace, compiled, repeat
-from jppv_kernels.diagnostics import INFINITE_TAIL, R_HAT, r_hat
+from jppv_kernels.diagnostics import INFINITE_TAIL, r_hat
 from jppv_kernels.estimate import stderr
 from . import nuts
 from .reweighting import Draws
@@ -23,6 +23,7 @@ from .verdict import Status, Verdict
 ROUND = nuts.CHAINS * nuts.LENGTH
 DIVERGENT = 0.005  # the share of transitions past which a run is refused
 _RETUNES = 4
+_APART = 1.3  # the R-hat that, if it does not fall, shows chains to be in different regions
 _MIXED = 1.02  # the R-hat to reach,
 _MOST_TO_MIX = 512  # within so many rounds
 _MARGIN = 0.88  # 32 chains give the error to an eighth, so a run that stopped as it first dipped would stop too soon
@@ -70,7 +71,7 @@ def judge(program: Program, options: Options, progress: Progress, tolerance: Arr
         Status.RUNNING: count < 2,
         Status.DIVERGING: progress.divergences > DIVERGENT * draws,
         Status.DONE: (error <= tolerance) & (agreement <= _MIXED) & (tail <= INFINITE_TAIL),
-        Status.APART: (count >= 8) & (excess * count > 16 * (R_HAT**2 - 1)) & ~falling,
+        Status.APART: (count >= 8) & (agreement > _APART) & ~falling,
         Status.UNMIXED: (count >= 8) & (excess * count > _MOST_TO_MIX * (_MIXED**2 - 1)),
         Status.INFINITE: (count >= 24) & (tail > INFINITE_TAIL),
         Status.MISFIT: (count >= 8) & (bias > tolerance) & (bias > error / 2),

@@ -34,14 +34,15 @@ def explain(verdict: Verdict, tolerance: float) -> str:
         "not finite at some draws, as for a Cauchy or a Student's t with df <= 2.",
         Status.INFINITE: "The predictive variance is infinite or undefined, as far as the draws can tell: its tail has "
         f"a Pareto k of {float(verdict.tail):.2f}. Predict on another scale, or use priors with lighter tails.",
-        Status.APART: f"{unmixed}, and more draws bring them no closer. The posterior may have several modes, be "
-        "improper, or have a neck that holds a chain. Identify the parameters, as by an order, or tighten priors.",
+        Status.APART: f"{unmixed}, and more draws bring them no closer. They stay in different regions, as where the "
+        "posterior has several modes or is improper. Identify the parameters, as by ordering them, or tighten priors.",
         Status.UNMIXED: f"{unmixed}, which are too few for how slowly they move. A spread that the data allow to be "
         "near 0 often slows them: give it a prior that keeps it from 0, or reparametrise the model.",
         Status.DIVERGING: f"NUTS had {worst['divergences']:,.0f} divergences in {draws}, even with short steps, so it "
         "misses part of the posterior. Reparametrise the model, and express bounds through the priors' supports.",
         Status.MISFIT: f"The regression's lack of fit keeps the error at {error:.1%} of the explained variance, above "
-        f"`tolerance` = {tolerance:g}. Name sampled sites as variables, which can be held fixed, or raise `tolerance`.",
+        f"`tolerance` = {tolerance:g}. It stands in for a variable that is deterministic, or given which the rest "
+        "have several modes. Name other sites as variables, or raise `tolerance`.",
         Status.SLOW: f"After {draws} the error is {error:.1%} of the explained variance, and `tolerance` = "
         f"{tolerance:g} is out of reach: the variables explain little, or the variance is heavy-tailed or infinite. "
         "Raise `tolerance`.",
