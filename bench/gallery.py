@@ -165,11 +165,10 @@ def _epidemic(state: Any, _: Any, rates: Any) -> Any:
 
 def ode(days: int, y: Any = None) -> None:
     """An epidemic, by an adaptive solver."""
-    rates = numpyro.sample("rates", dist.TruncatedNormal(jnp.array([1.0, 0.4]), jnp.array([0.4, 0.2]), low=0))
-    seed = numpyro.sample("seed", dist.Beta(2, 100))
-    path = odeint(
-        _epidemic, jnp.stack([1 - seed, seed]), jnp.arange(float(days)), rates, rtol=1e-5, atol=1e-6, mxstep=200
-    )
+    contact = numpyro.sample("contact", dist.TruncatedNormal(1, 0.4, low=0))
+    recovery = numpyro.sample("recovery", dist.TruncatedNormal(0.4, 0.2, low=0))
+    times, rates = jnp.arange(float(days)), jnp.stack([contact, recovery])
+    path = odeint(_epidemic, jnp.array([0.98, 0.02]), times, rates, rtol=1e-6, atol=1e-8, mxstep=200)
     sigma = numpyro.sample("sigma", dist.LogNormal(-2, 0.5))
     numpyro.sample("y", dist.LogNormal(jnp.log(path[:, 1]), sigma), obs=y)
 

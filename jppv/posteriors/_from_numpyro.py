@@ -31,9 +31,9 @@ from jppv.posteriors._numpyro import (
     Program,
     Request,
     Target,
+    agreeing,
     is_suitable,
     read_program,
-    require_agreement,
     require_suitable,
     settle,
     stored,
@@ -138,17 +138,18 @@ class NumPyroModel(KeywordModel):
 
     def fit(self, context: Context, varying: Varying, wrt: tuple[str, ...]) -> Model:
         points = Points(varying, context.dtype, partial(self._validate_at, context.dtype))
-        require_agreement(*points.check(0))
-        for index in points.telling()[1:]:
+        ends = [points.check(index) for index in sorted({0, points.count - 1})]
+        for index in points.telling():
             points.check(index)
         model = self._at(points.at(0), context.dtype)
         problem, (*preferred, last) = model._problem(context, wrt)
-        for engine in preferred:
-            with suppress(DeclinedError):
-                method = engine.fit(problem, points)
-                break
-        else:
-            method = last.fit(problem, points)
+        with agreeing(ends):
+            for engine in preferred:
+                with suppress(DeclinedError):
+                    method = engine.fit(problem, points)
+                    break
+            else:
+                method = last.fit(problem, points)
         inputs = problem.target.at(wrt) | {position_name(axis): np.zeros((), int) for axis in points.axes}
         return Fitted(inputs, problem.target.program, method, points.axes, points.table())
 

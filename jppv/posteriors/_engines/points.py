@@ -46,20 +46,21 @@ class Points:
         return f"At {listed}: " if listed else ""
 
     def telling(self) -> list[int]:
-        """The points to check before a fit: the first, the last, and every one along an axis that could be at fault
-        and yet give numbers. Such an axis has indices, or inputs of the prediction alone."""
-        found, varying = {0, self.count - 1}, self._varying
+        """The points besides the first and last at which an input could be at fault and yet give numbers: each value
+        of an index, and the extremes of an input of the prediction alone."""
+        found, varying = set[int](), self._varying
         for name, values, along in zip(varying.names, varying.arrays, varying.axes):
-            for axis in map(self.axes.index, along) if values.dtype.kind != "f" or name.startswith("new.") else ():
-                stride, flat = prod(self.shape[axis + 1 :]), np.moveaxis(values, along.index(self.axes[axis]), 0)
-                flat = flat.reshape(len(flat), -1)
-                ends = (
-                    (flat.min(axis=1, initial=np.inf).argmin(), flat.max(axis=1, initial=-np.inf).argmax())
-                    if values.dtype.kind == "f"
-                    else None
-                )
-                found |= {int(place) * stride for place in ends or np.unique(flat, axis=0, return_index=True)[1]}
-        return sorted(found)
+            rows = values.reshape(prod(own := on_axes(along, varying.shape)), -1)
+            if values.dtype.kind != "f":
+                places = np.unique(rows, axis=0, return_index=True)[1]
+            elif name.startswith("new.") and rows.size:
+                places = np.array([rows.min(axis=1).argmin(), rows.max(axis=1).argmax()])
+            else:
+                continue
+            index = dict(zip(along, np.unravel_index(places, own) if own else ()))
+            strides = {axis: prod(self.shape[i + 1 :]) for i, axis in enumerate(self.axes)}
+            found.update(np.ravel(sum(place * strides[axis] for axis, place in index.items())).tolist())
+        return sorted(found - {0, self.count - 1})
 
     def check(self, index: int) -> Any:
         """What `validate` returns at a point, whose error says where that is."""

@@ -1,6 +1,6 @@
 """Reading a NumPyro program."""
 
-from .agreement import require_agreement
+from .agreement import agreeing
 from .arguments import data_inputs, settle, stored
 from .checks import is_suitable, require_suitable
 from .density import Point, Target, Trace, join, recentred

@@ -1,5 +1,7 @@
 """A check of jppv's reading of a model against NumPyro's own: the log density, and the draws of the prediction."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from math import prod
 from typing import Any
 
@@ -10,6 +12,7 @@ from jax import Array
 from numpyro import handlers
 from numpyro.infer.util import compute_log_probs
 
+from jppv._base.interrupts import thread_pool
 from jppv._execute import call_staged
 from .calls import keywords
 from .density import Point, Target, join
@@ -89,10 +92,28 @@ def _compare(target: Target, values: dict[str, Array]) -> tuple[dict[str, Array]
     return call_staged(compare, Target(target.program, target.inputs, None), values)
 
 
-def require_agreement(target: Target, values: dict[str, np.ndarray]) -> None:
-    """Raise if they differ. `values` has a first axis for each of a few points."""
-    points = ({name: x[i] for name, x in values.items()} for i in range(2))
-    densities, moments = zip(*(jax.tree.map(np.asarray, _compare(target, point)) for point in points))
+@contextmanager
+def agreeing(checked: Sequence[tuple[Target, dict[str, np.ndarray]]]) -> Iterator[None]:
+    """Raise at the end if they differ, at targets of one program. Each one's values have a first axis of two points.
+
+    The check compiles in a thread of its own meanwhile, so a first call hardly waits for it.
+    """
+    calls = [[(target, {name: x[i] for name, x in values.items()}) for i in range(2)] for target, values in checked]
+    with thread_pool(1) as pool:
+        ready = pool.submit(_compare.lower(*calls[0][0]).compile)
+        failure = None
+        try:
+            yield
+        except ValueError as error:  # which a misreading may have caused
+            failure = error
+        for points in calls:
+            _require_agreement(checked[0][0], [jax.tree.map(np.asarray, ready.result()(*point)) for point in points])
+        if failure:
+            raise failure
+
+
+def _require_agreement(target: Target, results: list[Any]) -> None:
+    densities, moments = zip(*results)
     for name, (ours, theirs) in (pair for found in densities for pair in found.items()):
         if np.isfinite(theirs) and not np.isclose(ours, theirs, *[np.finfo(ours.dtype).eps ** 0.4] * 2):
             raise ValueError(

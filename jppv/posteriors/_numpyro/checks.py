@@ -116,7 +116,7 @@ def _faults(target: Target) -> tuple[Faults, dict[str, Array]]:
 
     def one(phase: Array) -> tuple[Probe, dict[str, Array]]:
         probe, spoiled = indices.with_spoiled(partial(_probe, target, phase))
-        same = jax.tree.map(_close, probe.results, spoiled.results)
+        same = {} if spoiled is None else jax.tree.map(_close, probe.results, spoiled.results)
         return probe._replace(results={}), {
             name: ~jnp.array(jax.tree.leaves(x), bool).all() for name, x in same.items()
         }

@@ -26,10 +26,11 @@ def compiled(fn: Any = None, *, static: tuple[str, ...] = ()) -> Any:
         return partial(compiled, static=static)
     jitted = jax.jit(fn, static_argnames=static)
 
-    @wraps(fn)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def through(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         interrupts.check()
         with priors.lenient(), jax.default_matmul_precision("highest"):
-            return jitted(*unshared(args), **kwargs)
+            return method(*unshared(args), **kwargs)
 
+    call: Any = wraps(fn)(partial(through, jitted))
+    call.lower = partial(through, jitted.lower)
     return call

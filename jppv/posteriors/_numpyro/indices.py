@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import checkify
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.lax import GatherScatterMode
 
 
@@ -55,12 +55,18 @@ def _spoiled(value: Any) -> Any:
     return value.replace(eqns=list(map(rewritten, value.eqns)))
 
 
-def with_spoiled[Result](fn: Callable[[], Result]) -> tuple[Result, Result]:
-    """Its result, and that of the copy."""
+def _has_picks(jaxpr: Any) -> bool:
+    return any(_picks(eqn) or any(map(_has_picks, jaxprs_in_params(eqn.params))) for eqn in jaxpr.eqns)
+
+
+def with_spoiled[Result](fn: Callable[[], Result]) -> tuple[Result, Result | None]:
+    """Its result; and that of the copy, if it reads at any index."""
     closed, example = jax.make_jaxpr(fn, return_shape=True)()
-    results = (jax.core.eval_jaxpr(jaxpr, closed.consts) for jaxpr in (closed.jaxpr, _spoiled(closed.jaxpr)))
-    plain, spoiled = (jax.tree.unflatten(jax.tree.structure(example), leaves) for leaves in results)
-    return plain, spoiled
+
+    def result(jaxpr: Any) -> Any:
+        return jax.tree.unflatten(jax.tree.structure(example), jax.core.eval_jaxpr(jaxpr, closed.consts))
+
+    return result(closed.jaxpr), result(_spoiled(closed.jaxpr)) if _has_picks(closed.jaxpr) else None
 
 
 def first_outside(fn: Callable[[], Any]) -> str:
