@@ -6,7 +6,7 @@ import sys
 
 import jax
 
-from . import accuracy, calls, derivatives, device, posteriors, process, scale, sweeps, verbs
+from . import accuracy, agreement, calls, derivatives, device, posteriors, process, scale, sweeps, verbs
 from .timing import HEADER
 
 GROUPS = {
@@ -17,6 +17,7 @@ GROUPS = {
     "table": calls.tables,
     "sampling": posteriors.sampling,
     "anchors": posteriors.anchors,
+    "gallery": agreement.gallery,
     "draws": posteriors.draws,
     "coverage": posteriors.coverage,
     "derivatives": derivatives.exact,

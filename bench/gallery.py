@@ -231,5 +231,5 @@ def examples() -> dict[str, Example]:
 
     path = solve_ivp(lambda t, state: _epidemic(state, t, (1.1, 0.35)), (0, 9), [0.98, 0.02], t_eval=np.arange(10)).y
     data = {"days": 10, "y": path[1] * np.exp(normal(0, 0.15, 10))}
-    found["ode"] = Example(ode, "y", ("rates", "seed"), data, {"days": 14})
+    found["ode"] = Example(ode, "y", ("contact", "recovery"), data, {"days": 14})
     return found

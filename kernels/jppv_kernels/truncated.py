@@ -21,27 +21,26 @@ _UNSEEN = 1e-4  # the share of the variance at the outermost nodes past which it
 Rule = tuple[Array, Array]  # nodes and log weights, along the first axis
 
 
-def rule(log_density: Callable[[Array], Array], peak: Any, scale: Any, low: Any, high: Any) -> Rule:
-    """For a density on (low, high) that falls away from `peak` over about `scale`. The arguments broadcast."""
-    peak, scale, low, high = jnp.broadcast_arrays(*(jnp.asarray(x, float) for x in (peak, scale, low, high)))
-    peak, scale = jnp.clip(peak, low, high), jax.lax.stop_gradient(scale)
+def side(log_density: Callable[[Array], Array], peak: Any, scale: Any, end: Any, sign: int) -> Rule:
+    """From a peak to an end that lies above it (1) or below (-1), if it does. The arguments broadcast."""
+    peak, scale, end = jnp.broadcast_arrays(*(jnp.asarray(x, float) for x in (peak, scale, end)))
     t, step = np.linspace(np.arcsinh(-20 / _KNEE), np.arcsinh(reach(peak.dtype) / _KNEE), _NODES, retstep=True)
-    u, du = (
-        jnp.asarray(x, peak.dtype).reshape(-1, *(1,) * peak.ndim)
-        for x in (_KNEE * np.sinh(t), _KNEE * np.cosh(t) * step)
-    )
+    u, du = (jnp.asarray(x * _KNEE, peak.dtype).reshape(-1, *(1,) * peak.ndim) for x in (np.sinh(t), np.cosh(t) * step))
+    bounded = jnp.isfinite(end)
+    length = sign * (jnp.where(bounded, end, peak) - peak)
+    empty = bounded & (length <= 0)
+    inverse = jnp.where(bounded, 1 / jnp.where(bounded & ~empty, length, 1), 0)
+    scale = jax.lax.stop_gradient(1 / (1 / scale + inverse))
+    distance = 1 / (jnp.exp(-u) + scale * inverse)
+    x = peak + sign * scale * jnp.where(empty, 0, distance)
+    log_weights = log_density(x) + jnp.log(scale * du) + 2 * jnp.log(distance) - u
+    return x, jnp.where(empty, -jnp.inf, log_weights)
 
-    def side(sign: int, end: Array) -> Rule:
-        bounded = jnp.isfinite(end)
-        length = sign * (jnp.where(bounded, end, peak) - peak)
-        empty = bounded & (length <= 0)
-        room = jnp.where(bounded, scale / jnp.where(bounded & ~empty, length, 1), 0)
-        distance = 1 / (jnp.exp(-u) + room)
-        x = peak + sign * scale * jnp.where(empty, 0, distance)
-        log_weights = log_density(jnp.clip(x, low, high)) + jnp.log(scale * du) + 2 * jnp.log(distance) - u
-        return x, jnp.where(empty, -jnp.inf, log_weights)
 
-    return joined(side(-1, low), side(1, high))
+def rule(log_density: Callable[[Array], Array], peak: Any, scale: Any, low: Any, high: Any) -> Rule:
+    """For a density on (low, high) that falls away from `peak` over about `scale`."""
+    peak = jnp.clip(peak, low, high)
+    return joined(side(log_density, peak, scale, low, -1), side(log_density, peak, scale, high, 1))
 
 
 def joined(*rules: Rule) -> Rule:

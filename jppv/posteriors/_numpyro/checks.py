@@ -103,11 +103,11 @@ def _probe(target: Target, phase: Array) -> Probe:
 
 def _impossible(site: Site, message: Any, log_prob: Array) -> tuple[Array, Array]:
     value = jnp.asarray(message["value"])
-    if site.stepwise:  # whose stacked support may not broadcast
-        value = value[: site.whole[0]]
-        return ~jnp.isfinite(log_prob) & jnp.isnan(value).any(tuple(range(log_prob.ndim, value.ndim))), value
-    support = families.unwrapped(message["fn"]).support and message["fn"].support
-    return ~jnp.isfinite(log_prob) & (False if support is None else ~support(value)), value
+    value = value[: site.whole[0]] if site.stepwise else value
+    # The supports of a scan's steps may not broadcast once they are stacked.
+    unknown = site.stepwise or families.unwrapped(message["fn"]).support is None
+    outside = jnp.isnan(value) if unknown else jnp.logical_not(message["fn"].support(value))
+    return ~jnp.isfinite(log_prob) & outside.any(tuple(range(log_prob.ndim, outside.ndim))), value
 
 
 def _faults(target: Target) -> tuple[Faults, dict[str, Array]]:

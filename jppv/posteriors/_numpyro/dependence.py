@@ -47,12 +47,12 @@ def arguments(step: Step, value: Any) -> list[Any]:
 
     Its leaves alone would miss an attribute of the user's own class, and whatever a function in it closes over.
     """
-    found = jax.tree.leaves(step.fn)
-    with suppress(*families.UNAVAILABLE):
+    found, complete = jax.tree.leaves(step.fn), False
+    with suppress(Exception):  # it may have no density, or one of intervals
         found.append(step.elements.log_prob(value))
-    if families.is_own(step.fn):
-        with suppress(*families.UNAVAILABLE):
-            found.append(step.fn.sample(jax.random.key(0)))
+        complete = not families.is_own(step.fn)
+    with suppress(*families.UNAVAILABLE):
+        found += [] if complete else [step.fn.sample(jax.random.key(0))]
     return [x for x in found if isinstance(x, jax.Array)]
 
 

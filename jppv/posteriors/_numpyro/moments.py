@@ -109,17 +109,14 @@ def _within(fn: Any, low: Any, high: Any) -> truncated.Rule:
 
 
 def _of_truncated_gamma(base: Any, low: Any, high: Any) -> Moments:
+    """Below the mean it is taken in logarithms, since the density may be infinite at 0."""
     shape, rate = base.concentration, base.rate
-    low, high = (jnp.where((x > 0) & (x < np.inf), jnp.log(jnp.where(x > 0, x, 1)), end) for x, end in
-                 ((low, -np.inf), (high, np.inf)))  # fmt: skip
-    peak = jnp.clip(jnp.log(shape / rate), low, high)
-    scale = 1 / (jnp.sqrt(rate * jnp.exp(peak)) + abs(shape - rate * jnp.exp(peak)) + 1)
-
-    def near(log: Array) -> Array:
-        return jnp.minimum(log, peak + 30)
-
-    logs, weights = truncated.rule(lambda log: shape * near(log) - rate * jnp.exp(near(log)), peak, scale, low, high)
-    return truncated.moments(jnp.exp(near(logs)), jnp.where(logs < peak + 30, weights, -jnp.inf))
+    peak = jnp.clip(jnp.maximum(shape, 1) / rate, low, high)
+    scale = 1 / (jnp.sqrt(rate * peak) + abs(shape - rate * peak))  # relative to the peak
+    floor = jnp.where(low > 0, jnp.log(jnp.where(low > 0, low, 1)), -np.inf)
+    logs, weights = truncated.side(lambda x: shape * x - rate * jnp.exp(x), jnp.log(peak), scale, floor, -1)
+    upper = truncated.side(lambda x: (shape - 1) * jnp.log(x) - rate * x, peak, scale * peak, high, 1)
+    return truncated.moments(*truncated.joined((jnp.exp(logs), weights), upper))
 
 
 def _of_angle(fn: Any) -> Moments:

@@ -48,7 +48,7 @@ def survey(fn: Callable[..., Any], request: Request, inputs: Mapping[str, Any], 
                     sites.extend([replace(site, kind="observed", whole=lead)] * (number == FIT))
                     sites.append(replace(site, name=f"{name} (ahead)" if number == FIT else own, lead=lead))
                 elif number == FIT:
-                    whole = jnp.broadcast_shapes(jnp.shape(message["value"]), message["fn"].shape())
+                    whole = jnp.shape(message["fn"].log_prob(message["value"])) + message["fn"].event_shape
                     sites.append(replace(site, kind="observed", whole=whole))
                 else:
                     sites.append(replace(site, kind="given"))
