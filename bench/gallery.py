@@ -120,6 +120,7 @@ def gaussian_process(x: Any, y: Any = None) -> None:
 
 def autoregression(y: Any, future: int = 0) -> None:
     """Two lags, in a scan that runs on past the data."""
+    y = jnp.asarray(y)
     const = numpyro.sample("const", dist.Normal(0, 1))
     first, second = numpyro.sample("first", dist.Normal(0, 0.5)), numpyro.sample("second", dist.Normal(0, 0.5))
     sigma = numpyro.sample("sigma", dist.HalfNormal(1))

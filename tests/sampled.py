@@ -33,6 +33,27 @@ def semi_conjugate(y, prior_sd=1.0, prior_rate=2.0):
     sample("y_new", dist.Normal(mu, precision**-0.5))
 
 
+def solve(fn, predict, variables, new=None, fresh=(), options=(), **inputs):
+    options = dict(predict=predict, variables=variables, inputs=inputs, new=new, fresh=fresh, **dict(options))
+    return jppv.decompose(jppv.from_numpyro(fn, **options))
+
+
+def gaussian(rows, y, noise_sd, variables, prediction, own_sd=0.0):
+    """The exact result where all is linear in standard normals: the data's means, each variable, and Y's mean."""
+    rows, blocks = np.asarray(rows, float), [np.atleast_2d(x) for x in variables.values()]
+    covariance = np.linalg.inv(np.eye(rows.shape[1]) + rows.T @ rows / noise_sd**2)
+    maps = np.concatenate([*blocks, [prediction]])
+    joint = maps @ covariance @ maps.T
+    joint[-1, -1] += own_sd**2
+    mean = prediction @ covariance @ rows.T @ y / noise_sd**2
+    return jppv.decompose(jppv.Gaussian(joint, tuple(variables), [len(x) for x in blocks], mean))
+
+
+def at(d, index):
+    """One of a batch."""
+    return jppv.Decomposition.from_xarray(d.to_xarray().isel({d.dims[0]: index}))
+
+
 def all_terms(d, variables=None):
     return np.stack([d.term(*edge) for edge in edges(variables or d.variables)], axis=-1)
 

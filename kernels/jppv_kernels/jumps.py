@@ -25,7 +25,8 @@ def nan_if_jumps(values: Callable[[Array], Float[Array, "draws series"]], at: Ar
 
 def nan_if_moved(x: Array) -> Array:
     """Zero, whose derivative is NaN in whatever `x` depends on."""
-    return _zero(x, jnp.full((), jnp.nan, x.dtype))
+    x = jnp.nan_to_num(x)
+    return 0 * jnp.sqrt(x - stop_gradient(x)).sum()
 
 
 @jax.custom_jvp

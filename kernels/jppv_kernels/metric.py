@@ -68,16 +68,18 @@ def log_mass_bounds(
     """On the mass of the mode that a chain is in, up to a constant: its mean log density plus its entropy.
 
     In any coordinates the entropy is at most that of independent normals with the draws' spreads, and at least that
-    with the inverse spreads of the gradients. A chain that has not crossed its mode has the two the other way round.
+    with the inverse spreads of the gradients. A chain that has not crossed its mode has the two the other way round,
+    and then the geometric mean that `fit_root` uses is nearer.
     """
     offsets = positions - positions.mean(axis=0, keepdims=True)
     white = jnp.linalg.solve(root, offsets.T).T if root.ndim == 2 else offsets / root[None]
     scores = matmul(gradients, root) if root.ndim == 2 else gradients * root[None]
     tiny = jnp.finfo(positions.dtype).tiny
-    spreads, inverses = (jnp.log(jnp.mean(x**2, axis=0) + tiny) / 2 for x in (white, scores))
-    inverses = jnp.where(inverses > jnp.log(tiny) / 4, -inverses, spreads)  # along a flat density, the draws decide
-    height = log_densities.mean()
-    return height + jnp.minimum(spreads, inverses).sum(), height + jnp.maximum(spreads, inverses).sum()
+    changes = scores - scores.mean(axis=0, keepdims=True)
+    spreads, slopes, bends = (jnp.log(jnp.mean(x**2, axis=0) + tiny) / 2 for x in (white, scores, changes))
+    inverses = jnp.where(slopes > jnp.log(tiny) / 4, -slopes, spreads)  # along a flat density, the draws decide
+    least = jnp.minimum(inverses, jnp.minimum((spreads - bends) / 2, spreads + 3))
+    return log_densities.mean() + least.sum(), log_densities.mean() + jnp.maximum(spreads, inverses).sum()
 
 
 def to_centred(u: Array, location: Array, scale: Array, centring: Array) -> Array:

@@ -46,7 +46,7 @@ MEMBERS = {
     "Gamma": lambda x: dist.Gamma(3 + x, 2.0),
     "GammaPoisson": lambda x: dist.GammaPoisson(3 + x, 0.8),
     "GaussianCopula": lambda x: dist.GaussianCopula(dist.Exponential(PAIR + x), CORR),
-    "GaussianCopulaBeta": lambda x: dist.GaussianCopulaBeta(PAIR + x, PAIR, CORR),
+    "GaussianCopulaBeta": lambda x: dist.GaussianCopulaBeta(PAIR, PAIR + 1, CORR + x * (1 - np.eye(2))),
     "GaussianRandomWalk": lambda x: dist.GaussianRandomWalk(2 + x, 3),
     "GaussianStateSpace": lambda x: dist.GaussianStateSpace(3, CORR * (0.5 + x), COV, initial_value=PAIR),
     "Geometric": lambda x: dist.Geometric(0.3 + x),

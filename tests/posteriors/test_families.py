@@ -32,8 +32,8 @@ random = np.random.default_rng(0)
 
 
 def copula_of_betas():
-    chances = special.ndtr(random.multivariate_normal([0, 0], [[1, 0.4], [0.4, 1]], COUNT))
-    return stats.beta.ppf(chances, [2 + X, 3 + X], [2, 3])
+    chances = special.ndtr(random.multivariate_normal([0, 0], [[1, 0.4 + X], [0.4 + X, 1]], COUNT))
+    return stats.beta.ppf(chances, [2, 3], [3, 4])
 
 
 # NumPyro can draw these only with TensorFlow Probability.
@@ -98,6 +98,7 @@ def test_the_three_roles(name):
     predicted = target_of(name, "predicted")
     if predicted.program.by_moments:
         mean, variance = jax.jit(lambda point: predicted.trace(point)[6:8])(at_x)
+        assert mean.shape == flat.shape[1:]
         if name in INFINITE:
             assert not np.isfinite(variance).any()
         else:
@@ -133,9 +134,10 @@ def test_an_improper_family_serves_only_as_a_prior():
 
 
 def by_quadrature(density, low, high, *points):
-    mass, first, second = (
-        integrate.quad(lambda x: x**k * density(x), low, high, points=points or None)[0] for k in range(3)
-    )  # noqa: B023
+    def moment(k):
+        return integrate.quad(lambda x: x**k * density(x), low, high, points=points or None)[0]
+
+    mass, first, second = map(moment, range(3))
     return first / mass, second / mass - (first / mass) ** 2
 
 

@@ -269,7 +269,7 @@ def test_structure_is_read_from_the_program():
     ("changes", "message"),
     [
         (dict(predict="ynew"), "Unknown site for `predict`: 'ynew'. Did you mean 'y_new'"),
-        (dict(predict="y"), "`predict` names the observed site 'y'"),
+        (dict(predict="y"), "`predict` names the observed site 'y'. Give the inputs to predict at as `new`"),
         (dict(variables=("mu", "sigma")), "Unknown site in `variables`: 'sigma'"),
         (dict(variables=("mu", "y")), "observed site 'y'"),
         (dict(variables=("mu", ("mu", "precision"))), "'mu' twice"),

@@ -14,6 +14,7 @@ from numpyro import handlers
 from numpyro.primitives import Messenger
 
 from jppv._protocol import as_keywords, nested
+from . import families
 from .program import FIT, Address, Request
 
 
@@ -82,7 +83,7 @@ def call(
             return None
         name, given, index = msg["name"], msg["fn"], msg["infer"].get("_scan_current_index")
         given = given.expand_by(shape) if (shape := msg["kwargs"]["sample_shape"]) else given
-        observed = msg["value"] if msg["is_observed"] else None
+        given, observed = (given, msg["value"]) if msg["is_observed"] else (families.unobserved(given), None)
         # NumPyro checks a plain number in NumPy, which fails against a traced bound.
         plain = index is None and isinstance(observed, int | float | np.generic | np.ndarray)
         observed = jnp.asarray(observed) if plain else observed

@@ -48,7 +48,7 @@ def arguments(step: Step, value: Any) -> list[Any]:
     Its leaves alone would miss an attribute of the user's own class, and whatever a function in it closes over.
     """
     found, complete = jax.tree.leaves(step.fn), False
-    with suppress(Exception):  # it may have no density, or one of intervals
+    with suppress(*families.UNAVAILABLE):
         found.append(step.elements.log_prob(value))
         complete = not families.is_own(step.fn)
     with suppress(*families.UNAVAILABLE):

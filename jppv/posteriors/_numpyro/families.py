@@ -111,6 +111,13 @@ def unwrapped(fn: Any) -> Any:
     return unwrapped(fn.base_dist) if isinstance(fn, _WRAPPERS) else fn
 
 
+def unobserved(fn: Any) -> Any:
+    """With the shape of its draws. An interval-censored one has that of the intervals, which only data come as."""
+    if isinstance(base := unwrapped(fn), dist.IntervalCensoredDistribution):
+        return dist.RightCensoredDistribution(base.base_dist, True).expand(fn.shape()[:-1])
+    return fn
+
+
 def is_proper(fn: Any) -> bool:
     """Whether a prior integrates to 1."""
     if isinstance(fn, _WRAPPERS):

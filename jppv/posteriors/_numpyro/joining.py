@@ -69,11 +69,15 @@ def join(
     return Script(fit.fn, fit.request, tuple(sites)), unmatched
 
 
+def _has_shape(x: Any) -> bool:
+    return isinstance(getattr(x, "shape", None), tuple)
+
+
 def _leaves(tree: Any) -> dict[str, Any]:
     """Arrays and whole numbers, by dotted name."""
     found = jax.tree.flatten_with_path(tree, is_leaf=lambda x: isinstance(x, list) or hasattr(x, "batch_shape"))[0]
     named = ((jax.tree_util.keystr(path, simple=True, separator="."), x) for path, x in found)
-    return {name: x for name, x in named if type(x) is int or isinstance(x, list) or hasattr(x, "__array__")}
+    return {name: x for name, x in named if type(x) is int or isinstance(x, list) or _has_shape(x)}
 
 
 def _lengths(before: Any, after: Any) -> list[tuple[int, int]]:

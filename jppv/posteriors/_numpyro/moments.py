@@ -51,7 +51,7 @@ def _moments(fn: Any) -> Moments:
         return _of_components(fn)
     if isinstance(fn, dist.ZeroInflatedProbs | dist.HurdleProbs):
         return _with_zeros(fn)
-    if priors.is_censored(fn):  # censoring changes the density, and not the draws
+    if priors.is_censored(fn) and not fn.event_shape:  # censoring changes the density, and not the draws
         return moments(fn.base_dist)
     if isinstance(fn, _TRUNCATED):
         return truncated.moments(*_within(fn.base_dist, getattr(fn, "low", -np.inf), getattr(fn, "high", np.inf)))
