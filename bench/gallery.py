@@ -170,8 +170,8 @@ def ode(days: int, y: Any = None) -> None:
     recovery = numpyro.sample("recovery", dist.TruncatedNormal(0.4, 0.2, low=0))
     times, rates = jnp.arange(float(days)), jnp.stack([contact, recovery])
     path = odeint(_epidemic, jnp.array([0.98, 0.02]), times, rates, rtol=1e-6, atol=1e-8, mxstep=200)
-    sigma = numpyro.sample("sigma", dist.LogNormal(-2, 0.5))
-    numpyro.sample("y", dist.LogNormal(jnp.log(path[:, 1]), sigma), obs=y)
+    sigma = numpyro.sample("sigma", dist.LogNormal(-4, 0.5))
+    numpyro.sample("y", dist.Normal(path[:, 1], sigma), obs=y)
 
 
 def examples() -> dict[str, Example]:
@@ -231,6 +231,6 @@ def examples() -> dict[str, Example]:
     found["network"] = Example(network, "y", ("inner", "outer"), data, {"x": np.array([[1.0, 0.3], [1, 2]])})
 
     path = solve_ivp(lambda t, state: _epidemic(state, t, (1.1, 0.35)), (0, 9), [0.98, 0.02], t_eval=np.arange(10)).y
-    data = {"days": 10, "y": path[1] * np.exp(normal(0, 0.15, 10))}
+    data = {"days": 10, "y": path[1] + normal(0, 0.015, 10)}
     found["ode"] = Example(ode, "y", ("contact", "recovery"), data, {"days": 14})
     return found

@@ -22,7 +22,7 @@ def two_widths(tilt):
     )
 
 
-@pytest.mark.parametrize("tilt", [0.0, 30.0, -60.0])
+@pytest.mark.parametrize("tilt", [0.0, 60.0, -60.0])
 def test_a_mode_is_left_out_only_for_its_mass(tilt):
     def run():
         return solve(two_widths, "y_new", "a", options={"tolerance": 0.03}, tilt=tilt)
