@@ -49,11 +49,6 @@ def gaussian(rows, y, noise_sd, variables, prediction, own_sd=0.0):
     return jppv.decompose(jppv.Gaussian(joint, tuple(variables), [len(x) for x in blocks], mean))
 
 
-def at(d, index):
-    """One of a batch."""
-    return jppv.Decomposition.from_xarray(d.to_xarray().isel({d.dims[0]: index}))
-
-
 def all_terms(d, variables=None):
     return np.stack([d.term(*edge) for edge in edges(variables or d.variables)], axis=-1)
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from .names import unknown
+
 Coordinates = Mapping[str, tuple[tuple[str, ...], np.ndarray]]
 
 
@@ -83,10 +85,70 @@ def labels_of(array: Any, dims: tuple[str, ...]) -> Labels:
     return Labels(dims, {name: (c.dims, c.values) for name, c in kept.items()})
 
 
+def index_of(value: Any, axis: int) -> Any:
+    """The pandas index along an axis, or None if it has no labels. The row numbers that pandas supplies are none."""
+    if is_labelled(value):
+        return value.indexes.get(value.dims[axis]) if -value.ndim <= axis < value.ndim else None
+    if not hasattr(value, "iloc") or not -value.ndim <= axis < value.ndim:
+        return None
+    index = value.axes[axis]
+    return (
+        None
+        if index.name is None and type(index).__name__ == "RangeIndex" and index.equals(type(index)(len(index)))
+        else index
+    )
+
+
+def _is_permutation(index: Any, order: Any) -> bool:
+    return not index.equals(order) and index.is_unique and len(index) == len(order) and index.isin(order).all()
+
+
+def in_order(name: str, value: Any, axes: tuple[int, ...], order: Any, whose: str) -> Any:
+    """A labelled array with these axes in the order of a pandas index, which is `whose`. Anything else as it is."""
+    for axis in axes:
+        if order is None or (index := index_of(value, axis)) is None or index.equals(order):
+            continue
+        if not _is_permutation(index, order):
+            odd = [*index[~index.isin(order)], *order[~order.isin(index)], *index[index.duplicated()]]
+            raise ValueError(
+                f"The labels of `{name}` are not those of {whose}: look for {odd[0] if odd else 'a repeat'!r}."
+            )
+        places = index.get_indexer(order)
+        value = value.isel({value.dims[axis]: places}) if is_labelled(value) else value.take(places, axis % value.ndim)
+    return value
+
+
+def by_rows(value: Any) -> Any:
+    """A DataFrame whose rows have labels as a DataArray, so that those reach the result; anything else as it is."""
+    if not hasattr(value, "columns") or (index := index_of(value, 0)) is None:
+        return value
+    import xarray as xr
+
+    dim = str(index.name or "index")
+    return xr.DataArray(value.to_numpy(), {dim: index.to_numpy()}, (dim, f"{value.shape[1]} columns"))
+
+
+def positions_of(name: str, wanted: Any, index: Any) -> Any:
+    """Where labels stand in a pandas index, or an error that names `name`."""
+    places = index.get_indexer(flat := np.ravel(np.asarray(wanted, object))) if index.is_unique else None
+    if places is None:
+        raise ValueError(
+            f"`{name}` is a label, but {index[index.duplicated()][0]!r} labels two groups. Give a position."
+        )
+    if (places < 0).any():
+        raise unknown(f"label for `{name}`:", flat[places.argmin()], map(str, index))
+    return places.reshape(np.shape(wanted))
+
+
 def align(arrays: Mapping[str, Any], ranks: Mapping[str, int]) -> tuple[dict[str, Any], Labels]:
     """DataArrays as plain arrays that broadcast by position as they did by name. Each keeps its last `rank` axes."""
     import xarray as xr
 
+    arrays, orders = dict(arrays), dict[Any, Any]()
+    for name, array in arrays.items():
+        for dim, index in array.indexes.items():
+            if dim in array.dims and _is_permutation(index, order := orders.setdefault(dim, index)):
+                arrays[name] = arrays[name].sel({dim: order})
     try:
         xr.align(*arrays.values(), join="exact", copy=False)
     except ValueError as error:

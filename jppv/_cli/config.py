@@ -73,7 +73,7 @@ def _from_rows(path: Path, config: dict[str, Any], file: Path | None) -> Built:
     """A `Table` from a file with a row for each value."""
     import pandas as pd
 
-    table, values, factors = config["data"], ("mean", "variance", "weights"), ("variables", "replicates", "batch")
+    table, values, factors = config["data"], ("mean", "variance", "sd", "weights"), ("variables", "replicates", "batch")
     only(table, "[data]", [*FILE_KEYS, *factors, *values], ["variables", "mean"])
     only(config["inputs"], "[inputs]", [key for key in values if key not in table])
     numbers = [name for key in values if key in table for name in as_list([table[key]], f"[data] {key}")]

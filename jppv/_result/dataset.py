@@ -122,8 +122,9 @@ def from_dataset[Made: Terms](make: type[Made], ds: xr.Dataset) -> Made:
     about = json.loads(ds.attrs["jppv_decomposition"])
     variables = tuple(about["variables"])
     index, separate = term_index(variables), is_separate(variables)
+    estimated = "draws" in about["measures"] or DEVIATIONS.format("total") in ds
     needed = [*_WHOLE, *(index if separate else ["terms"])]
-    needed += [DEVIATIONS.format(name) for name in needed if "draws" in about["measures"]]
+    needed += [DEVIATIONS.format(name) for name in needed if estimated]
     if lost := [name for name in needed if name not in ds]:
         raise ValueError(f"This Dataset has lost {lost[0]!r}. Keep every variable, and select along the grid only.")
     dims = tuple(map(str, ds["total"].dims))
@@ -141,7 +142,7 @@ def from_dataset[Made: Terms](make: type[Made], ds: xr.Dataset) -> Made:
     if not separate and ("term" not in ds.dims or not index.isin(ds.indexes["term"]).all()):
         raise ValueError("This Dataset has lost some of its terms. Select along the grid only.")
     deviations = None
-    if "draws" in about["measures"]:
+    if estimated:
         whole = [read(DEVIATIONS.format(name), "deviation")[..., None] for name in _WHOLE]
         deviations = np.concatenate([*whole, *terms(DEVIATIONS, "deviation")], axis=-1)
     return make(

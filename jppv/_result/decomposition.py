@@ -1,13 +1,16 @@
 """The posterior predictive variance, split in every order at once."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from math import prod
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import numpy as np
 
+from jppv._base.labels import labels_of
 from jppv._base.names import Names
-from jppv._base.precision import is_traced
+from jppv._base.precision import computing_in, in_transform, is_traced
 from .describe import describe
 from .report import Section, as_html, as_text
 from .terms import Terms
@@ -44,6 +47,26 @@ class Decomposition(Terms):
         from .frame import to_frame
 
         return to_frame(self, order)
+
+    def sel(self, indexers: Mapping[str, Any] | None = None, /, **options: Any) -> Self:
+        """Part of the batch, by label, with the arguments of xarray's `sel`: `d.sel(year=2050)`."""
+        return self._picked(self._places().sel(indexers, **options))
+
+    def isel(self, indexers: Mapping[str, Any] | None = None, /, **options: Any) -> Self:
+        """The same by position."""
+        return self._picked(self._places().isel(indexers, **options))
+
+    def _places(self) -> "xr.DataArray":
+        import xarray as xr
+
+        labels = self.labels.fit(shape := np.shape(self.total))
+        return xr.DataArray(np.arange(prod(shape)).reshape(shape), dict(labels.coords), labels.dims)
+
+    def _picked(self, places: "xr.DataArray") -> Self:
+        index = np.unravel_index(places.values, shape) if (shape := np.shape(self.total)) else ()
+        with computing_in(self.total.dtype) if not in_transform() else nullcontext():
+            found = jax.tree.map(lambda x: x[index], self)
+        return found.with_labels(labels_of(places, tuple(map(str, places.dims))))
 
     @staticmethod
     def from_xarray(ds: "xr.Dataset") -> "Decomposition":

@@ -10,6 +10,7 @@ from .report import Rows, Section, number, percent, symbol, with_error
 from .terms import Terms
 
 EVERY_ORDER = 4  # up to this many variables, every order is printed
+_POOR_FIT = 0.05
 _CHECKS = (
     ("draws", np.min, "{:,.0f} draws"),
     ("ess", np.min, "effective size {:,.0f}"),
@@ -27,7 +28,7 @@ def describe(d: Terms) -> list[Section]:
         return [[f"An empty batch of decompositions, shaped {d.total.shape}."]]
     with np.errstate(invalid="ignore", divide="ignore"):
         sections = _batch(d) if d.total.ndim else [_headline(d), _own_order(d), _other_orders(d)]
-    return [_on_the_prior(d), *sections, _order_matters(d), _method(d)]
+        return [_on_the_prior(d), *sections, _order_matters(d), _method(d)]
 
 
 def describe_derivatives(found: Mapping[str, Any]) -> list[Section]:
@@ -143,9 +144,18 @@ def _method(d: Terms) -> list[str]:
     bound = "" if error is None else f"; estimated error at most {error.max():.0e} of the explained variance"
     lines = [f"Method: {d.method}{bound}."]
     if d.deviations is not None:
-        worst = np.sqrt(np.sum(d.deviations[..., 3:] ** 2, axis=-2)).max(axis=-1) / d.explained()
-        share = percent(np.fmax.reduce(worst, None))
-        lines.append(f"Standard errors (+-) are at most {share} of the explained variance.")
-        checks = (form.format(pick(d.measures[name])) for name, pick, form in _CHECKS if name in d.measures)
-        lines.append("; ".join(checks) + ".")
+        worst = np.sqrt(np.sum(d.deviations[..., 3:] ** 2, axis=-2)).max(axis=-1)
+        # A sample of replicates may well explain nothing.
+        whole, words = (d.explained(), "explained") if "draws" in d.measures else (d.total, "total")
+        share = percent(np.fmax.reduce(worst / np.where(worst > 0, whole, 1), None))
+        lines.append(f"Standard errors (+-) are at most {share} of the {words} variance.")
+        if checks := [form.format(pick(d.measures[name])) for name, pick, form in _CHECKS if name in d.measures]:
+            lines.append("; ".join(checks) + ".")
+    if "own_variance" in d.measures and np.max(d.measures["lack_of_fit"]) > _POOR_FIT:
+        at = np.unravel_index(np.argmax(d.measures["lack_of_fit"]), d.total.shape)
+        lines.append(
+            f"The regression may be incomplete, which the errors allow for. Of a residual of {number(d.residual[at])}, "
+            f"only {number(d.measures['own_variance'][at])} is surely Y's own variance. If the variables fix Y's mean, "
+            "give `mean` as a function of them; for every term, give the model to from_numpyro."
+        )
     return lines

@@ -1,11 +1,13 @@
 """What the Gaussian models share: variables as blocks of a covariance, and the checks on that covariance."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from jppv._base.labels import index_of
 from jppv._base.limits import require_listable, require_memory
 from jppv._base.precision import is_float, is_traced
 
@@ -22,6 +24,26 @@ def block_sizes(variables: tuple[str, ...], sizes: Sizes) -> tuple[int, ...]:
     if len(listed) != len(variables) or not all(isinstance(size, int | np.integer) and size > 0 for size in listed):
         raise ValueError(f"`sizes` must give a positive whole number for each of {variables}; got {sizes!r}.")
     return tuple(map(int, listed))
+
+
+def labelled_order(variables: tuple[str, ...], sizes: tuple[int, ...], labelled: Mapping[str, Any]) -> tuple[Any, str]:
+    """The order in which labels are to stand, and whose it is; or None if these inputs have none on their last axes.
+
+    It is that of the first input, unless the labels name the variables. One label more is then Y's.
+    """
+    indexes = ((name, index) for name, x in labelled.items() if (index := index_of(x, -1)) is not None)
+    name, index = next(indexes, ("", None))
+    if index is None:
+        return None, ""
+    if max(sizes) == 1 and index.is_unique and set(variables) <= set(index):
+        return index.take([*index.get_indexer(variables), *np.flatnonzero(~index.isin(variables))]), f"`{name}`"
+    for variable, end, size in zip(variables, accumulate(sizes), sizes):
+        if variable in index and variable not in index[end - size : end]:
+            raise ValueError(
+                f"`{name}` has the label {variable!r} in another place than `variables` and `sizes` give it. Put the "
+                "labels in the order of the variables."
+            )
+    return index, f"`{name}`"
 
 
 def require_room(sizes: tuple[int, ...]) -> None:

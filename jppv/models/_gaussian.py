@@ -5,6 +5,7 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 
+from jppv._base.labels import in_order
 from jppv._base.names import distinct_names
 from jppv._protocol.domains import REAL
 from jppv._result import Halved, Layout
@@ -13,7 +14,7 @@ from jppv_kernels.gaussian_block import bases, block_terms
 from jppv_kernels.gaussian_scalar import scalar_terms
 from jppv_kernels.semidefinite import is_covariance
 from jppv_kernels.whiten import factorise, matmul
-from ._blocks import block_sizes, check_covariance, check_square, require_room, slack
+from ._blocks import block_sizes, check_covariance, check_square, labelled_order, require_room, slack
 
 
 class Gaussian(Model):
@@ -37,6 +38,8 @@ class Gaussian(Model):
     def __post_init__(self) -> None:
         self.variables = distinct_names("variables", self.variables)
         self.sizes, self.slack = block_sizes(self.variables, self.sizes), max(self.slack, slack(self.covariance))
+        order = labelled_order(self.variables, self.sizes, {"covariance": self.covariance})
+        self.covariance = in_order("covariance", self.covariance, (-1, -2), order[0], "its columns")
         super().__post_init__()
 
     def conditions(self) -> None:

@@ -4,14 +4,16 @@ from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 
+from jppv._base.labels import by_rows, in_order
 from jppv._base.names import distinct_names
 from jppv._protocol.domains import NON_NEGATIVE, REAL
 from jppv.extend import Captions, Context, Dense, Input, Model, Outcome, input_field
 from jppv_kernels.gaussian_block import bases, block_terms
 from jppv_kernels.semidefinite import is_covariance
 from jppv_kernels.whiten import factorise, matmul
-from ._blocks import block_sizes, check_covariance, check_square, require_room, slack
+from ._blocks import block_sizes, check_covariance, check_square, labelled_order, require_room, slack
 
 
 class LinearGaussian(Model):
@@ -19,7 +21,7 @@ class LinearGaussian(Model):
 
     The variables are consecutive blocks of the weights, with lengths `sizes`. In place of the covariance, `scale_tril`
     may give a factor L of it, with covariance L L'. Each row of `features` is one prediction, and the posterior is
-    factorised once for all of them.
+    factorised once for all of them. Labelled inputs are matched by their labels.
 
     >>> import jppv
     >>> model = LinearGaussian(
@@ -42,6 +44,15 @@ class LinearGaussian(Model):
     def __post_init__(self) -> None:
         self.variables = distinct_names("variables", self.variables)
         self.sizes, self.slack = block_sizes(self.variables, self.sizes), max(self.slack, slack(self.covariance))
+        # A factor's rows are the weights. Its columns stand for nothing.
+        given: Any = self.scale_tril
+        factor = given.T if hasattr(self.scale_tril, "columns") else None
+        labelled = {"covariance": self.covariance, "scale_tril": factor, "features": self.features, "mean": self.mean}
+        order = labelled_order(self.variables, self.sizes, labelled)
+        for name, axes in {"covariance": (-1, -2), "scale_tril": (-2,), "features": (-1,), "mean": (-1,)}.items():
+            setattr(self, name, in_order(name, getattr(self, name), axes, *order))
+        self.scale_tril = self.scale_tril if factor is None else np.asarray(self.scale_tril)
+        self.features = by_rows(self.features)
         super().__post_init__()
 
     def conditions(self) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 
+from jppv._base.labels import by_rows, in_order, index_of
 from jppv._base.names import distinct_names, require_keys
 from jppv._protocol.domains import POSITIVE, REAL, SPREAD, as_numbers
 from jppv.extend import Captions, Context, Dense, Evidence, Input, Model, Outcome, input_field
@@ -53,10 +54,18 @@ class LinearMixed(Model):
     def __post_init__(self) -> None:
         self.blocks = distinct_names("blocks", self.blocks)
         if isinstance(self.design, Mapping) and isinstance(self.new, Mapping):
-            rows = [list(x.index) for x in (self.y, *self.design.values()) if hasattr(x, "iloc")]
-            if any(index != rows[0] for index in rows):
+            rows = next((x.index for x in (self.y, *self.design.values()) if hasattr(x, "iloc")), None)
+            self.design = {
+                b: in_order(f"design.{b}", x, (0,) * hasattr(x, "iloc"), rows, "`y`") for b, x in self.design.items()
+            }
+            if any(hasattr(x, "iloc") and not x.index.equals(rows) for x in self.design.values()):
                 raise ValueError("`y` and the designs disagree on their index. Put their rows in the same order.")
             self.new = {block: _matched(block, self.design.get(block), new) for block, new in self.new.items()}
+            frames = [x for x in self.new.values() if hasattr(x, "columns")]
+            rows = next((index for x in frames if (index := index_of(x, 0)) is not None), None)
+            for block, x in self.new.items():
+                if hasattr(x, "columns"):
+                    self.new[block] = by_rows(in_order(f"new.{block}", x, (0,), rows, "the other blocks' rows"))
         super().__post_init__()
 
     @property

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jppv._base.labels import index_of, positions_of
+from jppv._base.precision import is_traced
 from jppv._execute import pin
 from jppv._protocol import priors, substitute
 from jppv._protocol.domains import INDEX, NON_NEGATIVE, POSITIVE, POSITIVE_SPREAD, PRIOR, REAL
@@ -39,7 +41,7 @@ def _prior_methods(_: Any, prior: Any, tau: Array) -> Any:
 class PartialPooling(Model):
     """y_j ~ N(theta_j, se_j^2 / n), theta_j ~ N(mu, tau^2), mu ~ N(prior_mean, prior_sd^2), tau ~ `tau_prior`.
 
-    Y ~ N(theta, se_new^2) is a new measurement of the group with index `group`, or of a new group if that is None.
+    Y ~ N(theta, se_new^2) is a new measurement of the `group` with that position or label, or if None of a new one.
     `prior_sd` may be inf, for a flat prior. `tau_prior` is any NumPyro distribution on positive numbers, and its
     parameters are inputs: "tau_prior.scale". The integrals are taken by adaptive quadrature, to 1e-6 of the explained
     variance; `diagnostics["error"]` is the estimate.
@@ -64,6 +66,18 @@ class PartialPooling(Model):
     group: Input | None = input_field(INDEX, default=None)
     se_new: Input = input_field(NON_NEGATIVE, default=0)
     n: Input = input_field(NON_NEGATIVE, default=1)
+
+    def __post_init__(self) -> None:
+        if self.group is not None and not is_traced(self.group) and np.asarray(self.group).dtype.kind in "UOM":
+            if (index := next((i for x in (self.y, self.se) if (i := index_of(x, -1)) is not None), None)) is None:
+                raise ValueError("`group` is a label, so `y` must have labels: pass a pandas Series or a DataArray.")
+            places = positions_of("group", self.group, index)
+            if np.ndim(places) == 1 and not hasattr(self.group, "dims"):
+                import pandas as pd
+
+                places = pd.Series(places, pd.Index(self.group, name="group"))
+            self.group = self.group.copy(data=places) if hasattr(self.group, "dims") else places
+        super().__post_init__()
 
     def conditions(self) -> Conditions:
         prior = self.tau_prior

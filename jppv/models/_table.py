@@ -1,7 +1,8 @@
 """Discrete variables, with Y's mean and variance in each cell."""
 
+import dataclasses
 from math import prod
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -14,7 +15,10 @@ from jppv._base.precision import is_traced
 from jppv._protocol import Inputs, Spec, inputs_of
 from jppv._protocol.domains import NON_NEGATIVE
 from jppv._protocol.graph import DATA, Graph, Y, arrows
+from jppv._result import edges
 from jppv.extend import Captions, Context, Dense, Input, Model, Outcome, input_field
+from jppv_kernels.ratios import average
+from jppv_kernels.replicates import corrected, monotone
 from jppv_kernels.table import table_terms
 
 if TYPE_CHECKING:
@@ -73,28 +77,35 @@ class Table(Model):
         variables: Names,
         *,
         mean: Any = None,
-        variance: Any = 0,
+        variance: Any = None,
+        sd: Any = None,
         weights: Any = None,
         replicates: Names = (),
-    ) -> Self:
+    ) -> "Table":
         """An ensemble, whose other dimensions (time, space) are the batch. Lazy data are read in chunks.
 
         Args:
             data: the ensemble. NaN marks a gap.
             variables: the dimensions to condition on.
             mean: the name of Y's values, unless `data` holds only them.
-            variance: Y's variance about each value: a name, a number or a DataArray.
-            weights: likewise. By default, every cell that has a value weighs the same.
+            variance: Y's variance about each value: a name, a number or a DataArray. By default 0.
+            sd: in place of `variance`.
+            weights: likewise, or a Series. By default, every cell that has a value weighs the same. Weights over some
+                of the variables are their probabilities, which the cells beneath share.
             replicates: dimensions, such as "member", whose entries share their cell's weight, so that a model with 50
-                members weighs no more than one with 1. Their spread goes to the residual, unless they are variables.
+                members weighs no more than one with 1. They are a sample from the cell: the residual is their pooled
+                variance, and the terms are corrected for the noise in the cells' means, with standard errors. If they
+                are among the variables, they are the whole population.
 
         A point of the batch with no values at all, such as a masked one, gives NaN.
         """
         from ._ensembles import from_xarray
 
         names = distinct_names("variables", variables)
-        tables = from_xarray(data, names, mean, variance, weights, replicates)
-        return cls(tables[0], tables[1], tables[2], variables=names, allow_empty=True)
+        weights, mean, variance, *sample = from_xarray(data, names, mean, variance, sd, weights, replicates)
+        if not sample:
+            return cls(weights, mean, variance, variables=names, allow_empty=True)
+        return SampledTable(weights, mean, variance, names, counts=sample[0], scatter=sample[1], allow_empty=True)
 
     @classmethod
     def from_dataframe(
@@ -103,19 +114,20 @@ class Table(Model):
         variables: Names,
         *,
         mean: str,
-        variance: Any = 0,
+        variance: Any = None,
+        sd: Any = None,
         weights: Any = None,
         replicates: Names = (),
         batch: Names = (),
-    ) -> Self:
+    ) -> "Table":
         """An ensemble in long form, a row for each value. The arguments name columns, and mean as in `from_xarray`.
 
         `batch` names the columns (time, place) for each of whose combinations a decomposition is wanted.
         """
         from ._ensembles import to_dataset
 
-        ds, within = to_dataset(frame, variables, batch, replicates, (mean, variance, weights))
-        return cls.from_xarray(ds, variables, mean=mean, variance=variance, weights=weights, replicates=within)
+        ds, within = to_dataset(frame, variables, batch, replicates, (mean, variance, sd), weights)
+        return cls.from_xarray(ds, variables, mean=mean, variance=variance, sd=sd, weights=weights, replicates=within)
 
     def _levels(self) -> tuple[int, ...]:
         k, shapes = len(self.variables), [table.shape for table in (self.weights, self.mean, self.variance)]
@@ -166,6 +178,36 @@ class Table(Model):
             valid, values = valid | (weight == 0), [jnp.where(weight == 0, jnp.nan, value) for value in values]
         captions = Captions.plain(self.variables, residual="spread within the cells")
         return self.result(Dense(len(levels)), captions, *values, method="exact sums"), valid
+
+
+class SampledTable(Table):
+    """Each cell's `mean` is that of `counts` replicates, whose mean square about it is `scatter`."""
+
+    counts: Input = input_field(None, kw_only=True)
+    scatter: Input = input_field(None, kw_only=True)
+
+    def point(self, context: Context) -> Outcome:
+        k, levels = len(self.variables), self._levels()
+        weights, *tables = (jnp.broadcast_to(x, levels) for x in (self.weights, self.mean, self.counts, self.scatter))
+        chances = average(weights, weight := weights.sum())
+        values, deviations = corrected(chances, *tables)
+        values = values.at[2:].set(monotone(values[2:]))
+        values = values.at[1].add(jnp.sum(jnp.where(weights > 0, chances * self.variance, 0)))
+        # A variable with one level is a constant, and its terms are exactly 0.
+        variable, given = edges(k)
+        live = sum(1 << i for i, size in enumerate(levels) if size > 1)
+        low, high = (2 + (mask & live).ravel() for mask in (given, given | 1 << variable))
+        rows = jnp.concatenate([values[None], deviations])
+        whole = jnp.stack([rows[:, 0], rows[:, 1] + rows[:, 2 + live], rows[:, 1]], axis=1)
+        rows = jnp.concatenate([whole, rows[:, high] - rows[:, low]], axis=1)
+        # With no second replicate in any cell, the noise cannot be told from the variables' effects.
+        unknown = ~jnp.any((weights > 0) & (self.counts > 1))
+        rows = jnp.where(unknown, jnp.nan, rows)
+        captions = Captions.plain(self.variables, residual="spread within the cells")
+        method = "sums, corrected for the noise in the cells' means"
+        d = self.result(Dense(k), captions, *rows[0, :3], rows[0, 3:], method=method)
+        valid = (jnp.isfinite(rows[0]).all() | unknown) & (weights >= 0).all() & (weight < np.inf) & ~(d.residual < 0)
+        return dataclasses.replace(d, deviations=rows[1:]), valid
 
 
 def _as_labelled(table: Any, variables: tuple[str, ...]) -> Any:

@@ -3,12 +3,13 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.scipy.special import ndtri
 from jaxtyping import Float
 
 from .ratios import average
 
 # Past these, draws are refused.
-R_HAT = 1.1
+_R_HAT = 1.1
 INFINITE_TAIL = 0.95  # the Pareto k of a quantity that is averaged: at 1 it has no mean
 UNRELIABLE_WEIGHTS = 0.7  # that of importance weights (Vehtari et al., 2024)
 
@@ -19,18 +20,26 @@ def r_hat(means: Float[Array, "chains ..."], variances: Float[Array, "chains ...
     return jnp.where(between > 0, jnp.sqrt(1 + between / within), 1)
 
 
-def split_r_hat(draws: Float[Array, "chains n"]) -> Array:
-    """The greater R-hat of the halved chains' location and spread, with the tails drawn in.
+def r_hat_limit(chains: int, length: int) -> float:
+    """The R-hat past which draws are refused. In short chains, independent draws reach the usual one by chance."""
+    freedom = 2 * chains - 1
+    return max(_R_HAT, (1 + (6 * (2 / freedom) ** 0.5 + 18 / freedom) / (length // 2)) ** 0.5)
 
-    As in Vehtari et al. (2021), except that a logarithmic squashing stands in for their ranks, which cost a sort.
-    """
+
+def split_r_hat(draws: Float[Array, "chains n"]) -> Array:
+    """That of Vehtari et al. (2021): the greater of the halved chains' normal scores, and of their folded ones."""
     half = draws.shape[1] // 2
     halves = jnp.concatenate([draws[:, :half], draws[:, -half:]])
-    flat = draws.ravel()
-    low, centre, high = jnp.quantile(flat[:: max(len(flat) // 256, 1)], jnp.array([0.1, 0.5, 0.9], flat.dtype))
-    squashed = jnp.arcsinh(average(halves - centre, jnp.where(high > low, high - low, flat.std())))
-    both = jnp.stack([squashed, abs(squashed)], axis=-1)
-    return r_hat(both.mean(axis=1), both.var(axis=1, ddof=1)).max()
+    ranked = jnp.sort(halves.ravel())
+
+    def of_scores(x: Array, ranked: Array) -> Array:
+        ranks = (jnp.searchsorted(ranked, x) + jnp.searchsorted(ranked, x, "right") + 1).astype(x.dtype) / 2
+        scores = ndtri((ranks - 3 / 8) / (x.size + 1 / 4))
+        ratio = r_hat(scores.mean(axis=1), scores.var(axis=1, ddof=1))
+        return jnp.where(ranked[-1] > ranked[0], jnp.sqrt(ratio**2 - 1 / half), 1)
+
+    folded = abs(halves - (ranked[halves.size // 2 - 1] + ranked[halves.size // 2]) / 2)
+    return jnp.maximum(of_scores(halves, ranked), of_scores(folded, jnp.sort(folded.ravel())))
 
 
 def autocorrelation_times(draws: Float[Array, "chains n"], block: int) -> tuple[Array, Array]:

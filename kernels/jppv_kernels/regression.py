@@ -5,7 +5,8 @@ coordinates (`basis`). Its Gram matrix is formed once for each fold, and a subse
 subset also gets a curve in its own linear index, which is the whole answer for a generalised linear model.
 
 Residuals are too small in sample and too large out of it, by amounts in a known ratio. Their weighted geometric mean
-is free of both, so the dictionary can be rich. What it still misses is looked for in a fine grid of cells.
+is free of both, so the dictionary can be rich. What it still misses is looked for in a fine grid of cells, and among
+many coordinates by `completeness`.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,7 +22,7 @@ from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import Float
 
-from . import basis
+from . import basis, completeness
 from .estimate import BLOCKS, Estimate, beyond_noise, stderr, weighted_mean
 from .ratios import average
 from .whiten import inverse_root, matmul
@@ -133,7 +134,9 @@ def regress(
     lower = _by_fold(with_products, blocks, block_weights)
     gram = jnp.block([[plain_gram, lower[..., : len(plain)].mT], [lower]])
     gram = jnp.pad(gram, ((0, 0), (0, 1), (0, 1)))  # padding points at a column of zeros
-    solvers = [partial(_solve, gram, design.levels, width, mean.size, jnp.sum(w * y * y)) for width in design.widths]
+    solvers = [
+        partial(_solve, gram, design.levels, linear, width, mean.size, jnp.sum(w * y * y)) for width in design.widths
+    ]
 
     def fit(subsets: dict[str, Array]) -> Fit:
         targets = y[None]
@@ -159,6 +162,10 @@ def regress(
     padded = np.resize(np.arange(len(subsets)), (chunks, -(-len(subsets) // chunks)))
     found = jax.lax.map(fit, {name: jnp.asarray(x[padded]) for name, x in design.subsets.items()})
     found = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(subsets)], found)
+    if rich:
+        left = (found.residuals.reshape(len(subsets), -1), w, found.unexplained[:, 0])
+        missed = completeness.allowances(stop_gradient(variables), subsets, *stop_gradient(left))
+        found = found._replace(bias=jnp.maximum(found.bias, missed))
     variance = stop_gradient(jnp.var(mean - mean[0, 0]))
     return Fit(*(x * variance for x in found[:-1]), found.residuals * jnp.sqrt(variance))  # type: ignore[call-arg]
 
@@ -178,14 +185,18 @@ def _by_fold(fn: Callable[..., Array], *blocks: Any) -> Array:
     return jax.lax.map(fold, blocks)
 
 
-def _ridged(gram: Array, extra: Any = 0) -> Array:
-    """Positive definite, whatever columns repeat or vanish."""
-    ridge = float(jnp.finfo(gram.dtype).eps) ** 0.6 * (jnp.diagonal(gram) + 1e-3)
-    return gram + jnp.diag(ridge + extra)
+def _ridged(gram: Array, extra: Any = 0, linear: Any = False) -> Array:
+    """Positive definite, whatever columns repeat or vanish.
+
+    `linear` columns get only what rounding needs: a date as a predictor leaves all that matters in 1e-10 of a variance.
+    """
+    eps = float(jnp.finfo(gram.dtype).eps)
+    share = jnp.where(linear, min(30 * eps * len(gram) ** 0.5, eps**0.6), eps**0.6).astype(gram.dtype)
+    return gram + jnp.diag(share * (jnp.diagonal(gram) + 1e-3) + extra)
 
 
-def _least_squares(gram: Array, moments: Array) -> Array:
-    white = inverse_root(_ridged(gram))
+def _least_squares(gram: Array, moments: Array, linear: bool = False) -> Array:
+    white = inverse_root(_ridged(gram, 0, linear))
     return matmul(matmul(white, moments), white)
 
 
@@ -193,7 +204,7 @@ def _coordinates(design: _Design, variables: Sequence[Array], plain: Array, gram
     """Each element of a short variable. For a long one, its linear and its quadratic part in a fit on all variables."""
     if not any(design.reduced):
         return jnp.concatenate(variables)
-    coefficients = stop_gradient(_least_squares(gram, matmul(plain, weighted)))
+    coefficients = stop_gradient(_least_squares(gram, matmul(plain, weighted), True))
     owners = np.repeat(np.arange(len(variables)), [len(x) for x in variables])
     found, linear = [], len(plain) - len(design.squares)
     for i, x in enumerate(variables):
@@ -205,7 +216,7 @@ def _coordinates(design: _Design, variables: Sequence[Array], plain: Array, gram
 def _index(linear: Array, gram: Array, weighted: Array, mine: Array) -> Array:
     """A subset's linear fit."""
     moments = jnp.where(mine, matmul(linear, weighted), 0)
-    return matmul(_least_squares(jnp.where(mine[:, None] & mine[None], gram, 0), moments), linear)
+    return matmul(_least_squares(jnp.where(mine[:, None] & mine[None], gram, 0), moments, True), linear)
 
 
 def _curve(y: Array, w: Array, index: Array) -> Array:
@@ -219,7 +230,7 @@ def _curve(y: Array, w: Array, index: Array) -> Array:
 
 
 def _solve(
-    grams: Array, levels: np.ndarray, width: int, draws: int, square: Array, columns: Array, moments: Array
+    grams: Array, levels: np.ndarray, linear: int, width: int, draws: int, square: Array, columns: Array, moments: Array
 ) -> tuple[Array, Array]:
     """A subset's coefficients for each fold, in sample and out, and what its richest level gained over the next."""
     columns, count = columns[:width], moments.shape[1]
@@ -230,7 +241,7 @@ def _solve(
 
     def nested(gram: Array, moment: Array) -> Array:
         # Columns rise in level, so each level's system is a leading block of the one factorisation.
-        white = inverse_root(_ridged(gram, ridge))
+        white = inverse_root(_ridged(gram, ridge, columns < linear))
         rotated = matmul(white, moment)
         cut = jnp.where(level[:, None, None] <= jnp.arange(levels.max() + 1)[None, :, None], rotated[:, None], 0)
         return matmul(white.T, cut.reshape(width, -1)).reshape(cut.shape)

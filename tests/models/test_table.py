@@ -8,7 +8,7 @@ from hypothesis import given, strategies as st
 import jppv
 from jppv.models import _ensembles
 from tests import exact
-from tests.helpers import assert_result, assert_same, edges
+from tests.helpers import assert_conserved, assert_result, assert_same, edges
 
 NAMES = tuple("abcde")
 
@@ -92,25 +92,73 @@ def expected_for(ensemble, weights=1):
 
 
 def in_2040(model):
-    return jppv.Decomposition.from_xarray(jppv.decompose(model).to_xarray().sel(year=2040))
+    return jppv.decompose(model).sel(year=2040)
 
 
 @pytest.mark.filterwarnings("ignore:Degrees of freedom")
 def test_replicates_share_their_models_weight(ensemble):
-    model = jppv.Table.from_xarray(ensemble, ("scenario", "model"), replicates="member")
-    assert_result(in_2040(model), expected_for(ensemble), 1e-12)
-    assert np.isnan(jppv.decompose(model).total[3]) and "nan" not in str(jppv.decompose(model))
-    as_variable = in_2040(jppv.Table.from_xarray(ensemble, ("scenario", "model", "member"), replicates="member"))
-    np.testing.assert_allclose(
-        as_variable.expansion().terms, [*in_2040(model).expansion().terms, in_2040(model).residual]
+    def whole_population(**options):
+        d = in_2040(jppv.Table.from_xarray(ensemble, ("scenario", "model", "member"), replicates="member", **options))
+        return [d.mean, *d.expansion().terms]
+
+    def expected(weights=1):
+        d = expected_for(ensemble, weights)
+        return [d.mean, *d.expansion().terms, d.residual]
+
+    np.testing.assert_allclose(whole_population(), expected())
+    skill, run = xr.DataArray([3, 2, 1], {"model": list("zyx")}), ensemble.tas.notnull().any("member")
+    np.testing.assert_allclose(whole_population(weights=run * skill), expected(skill.sortby("model")))
+    # Over the models alone they are the models' probabilities, though z ran only one scenario.
+    np.testing.assert_allclose(whole_population(weights=skill), expected(skill.sortby("model") / [2, 2, 1]))
+    with pytest.raises(ValueError, match="missing value has a positive weight"):
+        whole_population(weights=xr.ones_like(run) * skill)
+
+    d = jppv.decompose(jppv.Table.from_xarray(ensemble, ("scenario", "model"), replicates="member"))
+    assert np.isnan(d.total[3]) and "nan" not in str(d) and d.sel(year=2040).mean == pytest.approx(expected()[0])
+    back = jppv.Decomposition.from_xarray(d.to_xarray())
+    np.testing.assert_allclose(back.stderr(lambda d: d.shapley()), d.stderr(lambda d: d.shapley()))
+
+
+def test_replicates_give_the_analysis_of_variance():
+    values = np.random.default_rng(1).normal(size=(4, 6)) + 2 * np.arange(4)[:, None]
+    d = jppv.decompose(
+        jppv.Table.from_xarray(xr.DataArray(values, dims=("model", "run")), "model", replicates="run", sd=2)
+    )
+    within, between = values.var(axis=1, ddof=1).mean(), 6 * values.mean(axis=1).var(ddof=1)
+    assert (d.residual, d.term("model")) == pytest.approx((4 + within, (between - within) * 3 / 24))
+
+
+@pytest.mark.parametrize(
+    ("effect", "spreads"), [(0, 1), (0.3, 1), (2, 1), (0.5, np.linspace(0.5, 2, 8)[:, None, None])]
+)
+def test_errors_cover_in_unbalanced_ensembles(effect, spreads):
+    random, members = np.random.default_rng(0), np.array([1, 1, 1, 2, 3, 5, 10, 20])
+    means = effect * (random.normal(size=(8, 3)) + np.arange(3))
+    present = (np.arange(20) < members[:, None, None]) & (np.arange(24).reshape(8, 3, 1) % 7 > 0)
+    values = np.where(present, means[..., None] + spreads * random.normal(size=(400, 8, 3, 20)), np.nan)
+    data, names = xr.DataArray(values, dims=("seed", "model", "scenario", "run")), ("model", "scenario")
+    d = jppv.decompose(jppv.Table.from_xarray(data, names, replicates="run"))
+    truth = jppv.decompose(
+        jppv.Table(present[..., 0] * 1.0, means, np.broadcast_to(spreads**2, present.shape)[..., 0], names)
     )
 
-    skill = xr.DataArray([3, 2, 1], {"model": list("zyx")})
-    with pytest.raises(ValueError, match="missing value has a positive weight"):
-        jppv.Table.from_xarray(ensemble, ("scenario", "model"), replicates="member", weights=skill)
-    run = ensemble.tas.notnull().any("member")
-    weighted = jppv.Table.from_xarray(ensemble, ("scenario", "model"), replicates="member", weights=run * skill)
-    assert_result(in_2040(weighted), expected_for(ensemble, skill.sortby("model")), 1e-12)
+    def members_of(d):
+        return np.stack([*(d.term(*edge) for edge in edges(names)), d.residual, d.total], axis=-1)
+
+    gaps, errors = members_of(d) - members_of(truth), d.stderr(members_of)
+    assert (abs(gaps) <= 2 * errors).mean(axis=0).min() >= 0.9
+    assert (errors.mean(axis=0) < 3 * np.sqrt(np.mean(gaps**2, axis=0))).all()
+    assert_conserved(d)
+
+
+def test_a_constant_output_and_what_replicates_cannot_tell():
+    frame = pd.DataFrame({"model": list("aaab"), "run": [1, 2, 3, 1], "y": 0.1})
+    d = jppv.decompose(jppv.Table.from_dataframe(frame, "model", mean="y", replicates="run"))
+    assert d.total == d.term("model") == d.stderr(lambda d: d.total) == 0 and "nan" not in str(d)
+    with pytest.raises(ValueError, match="No cell has a second replicate"):
+        jppv.Table.from_dataframe(frame[2:], "model", mean="y", replicates="run")
+    with pytest.raises(ValueError, match="give 'c' a positive weight, but that model has no values"):
+        jppv.Table.from_dataframe(frame, "model", mean="y", replicates="run", weights=pd.Series(1, list("abc")))
 
 
 def test_the_table_shows_how_far_the_order_matters(ensemble):
@@ -156,8 +204,10 @@ def test_labelled_tables_broadcast_by_name():
     assert jppv.decompose(model).mean == pytest.approx(1.15)
     with pytest.raises(ValueError, match="have labels"):
         jppv.sweep(model, {"weights": {"skill": weights}})
+    frame = mean.to_pandas()
+    assert jppv.decompose(jppv.Table(frame[::-1][[1, 0]], frame, 0, ("a", "b"))).mean == pytest.approx(107 / 15)
     with pytest.raises(ValueError, match="disagree"):
-        jppv.Table(mean.to_pandas()[::-1][[1, 0]], mean.to_pandas(), 0, ("a", "b"))
+        jppv.Table(frame.rename(index={0: 7}), frame, 0, ("a", "b"))
 
 
 def test_weights_do_not_undo_replicates():

@@ -151,7 +151,12 @@ def test_derivatives_through_a_log_prior():
     [
         (lambda x: x | {"b": np.where(x["b"] > 3, np.nan, x["b"])}, {}, "`b` is NaN in"),
         (lambda x: x | {"b": x["b"][:, :-1]}, {}, r"`b` has the shape \(4, 999\), but `a` has 4 chains of 1000"),
-        (lambda x: {name: v.ravel() for name, v in x.items()}, {}, r"`a` must be shaped \(chain, draw"),
+        (lambda x: {name: v[0, :5] for name, v in x.items()}, {}, "For the few members of an ensemble, use jppv.Table"),
+        (
+            lambda x: {name: v.reshape(200, 20) for name, v in x.items()},
+            {},
+            "could be 200 draws, or as many chains of 20",
+        ),
         (lambda x: {name: v[:, :20] for name, v in x.items()}, {}, "at least 100 draws"),
         (dict, dict(variables=("a", "c")), "Unknown name in the draws: 'c'"),
         (dict, dict(mean=np.ones(4000)), r"`mean` has the shape \(4000,\)"),

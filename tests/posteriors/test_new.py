@@ -17,7 +17,7 @@ from numpyro.infer.reparam import LocScaleReparam
 
 import jppv
 from tests.helpers import assert_same, compiles
-from tests.sampled import assert_estimates, at, gaussian, solve
+from tests.sampled import assert_estimates, gaussian, solve
 
 X, Y = np.array([0.5, -1.0, 2.0, 1.5]), np.array([0.9, -0.4, 1.1, 2.0])
 ROUGH = {"tolerance": 0.03}
@@ -37,7 +37,7 @@ def exact_line(x, own_sd=0.5, rows=slice(None)):
 def assert_line(d, points, **options):
     assert d.total.shape == (len(points),)
     for i, x in enumerate(points):
-        assert_same(at(d, i), exact_line(x, **options), rtol=1e-6, atol=1e-12)
+        assert_same(d.isel({d.dims[0]: i}), exact_line(x, **options), rtol=1e-6, atol=1e-12)
 
 
 def test_new_rows_with_their_sweeps_and_derivatives():
@@ -135,7 +135,7 @@ def test_old_and_new_groups_at_every_level():
     effect = school[GROWN["school_of"]] + own
     rows, variables = effect[DESIGN["group"]] + bias[DESIGN["rater"]], {"school": school, "class": effect, "bias": bias}
     for i, mean in enumerate(effect[GROWN["group"]] + bias[GROWN["rater"]]):
-        assert_estimates(at(d, i), gaussian(rows, Y, 0.5, variables, mean, 0.5), 4)
+        assert_estimates(d.isel({d.dims[0]: i}), gaussian(rows, Y, 0.5, variables, mean, 0.5), 4)
 
 
 @pytest.mark.parametrize(
@@ -189,7 +189,9 @@ def test_a_fresh_study(fn):
     d = solve(fn, "y", ("mu", "theta"), {"se": np.array([2.0])}, "theta", ROUGH, se=np.ones(2), y=Y[:2])
     new = np.array([2, 0, 0, 1])
     exact = gaussian([[2, 1, 0, 0], [2, 0, 1, 0]], Y[:2], 1, {"mu": [2, 0, 0, 0], "theta": new}, new, 2)
-    assert_estimates(at(d, 0), exact) if d.deviations is not None else assert_same(at(d, 0), exact, rtol=1e-3)
+    assert_estimates(d.isel({d.dims[0]: 0}), exact) if d.deviations is not None else assert_same(
+        d.isel({d.dims[0]: 0}), exact, rtol=1e-3
+    )
 
 
 @pytest.mark.parametrize(
@@ -234,7 +236,9 @@ def test_a_latent_series_is_continued(kind):
     path, drift = np.c_[0.5 * np.tri(6), np.zeros(6)], np.eye(7)[6]
     means = path + np.outer(np.arange(1, 7), drift)
     for i in (1, 4, 5):
-        assert_estimates(at(d, i), gaussian(means[:4], Y, 0.5, {"drift": drift, "path": path}, means[i], 0.5), 4)
+        assert_estimates(
+            d.isel({d.dims[0]: i}), gaussian(means[:4], Y, 0.5, {"drift": drift, "path": path}, means[i], 0.5), 4
+        )
 
 
 def test_a_longer_site_that_continues_nothing():
@@ -288,7 +292,9 @@ def test_a_given_run_predicts_a_new_group():
     d = solve(studies, "y", ("mu", "theta"), {"se": np.ones(3)}, options={"mcmc": mcmc}, se=np.ones(2), y=Y[:2])
     theta = np.c_[np.full(3, 2), np.eye(3)]
     for i in (0, 2):
-        assert_estimates(at(d, i), gaussian(theta[:2], Y[:2], 1, {"mu": [2, 0, 0, 0], "theta": theta}, theta[i], 1), 4)
+        assert_estimates(
+            d.isel({d.dims[0]: i}), gaussian(theta[:2], Y[:2], 1, {"mu": [2, 0, 0, 0], "theta": theta}, theta[i], 1), 4
+        )
 
 
 def test_a_function_of_the_data_alone_is_refused():

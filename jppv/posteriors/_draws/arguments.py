@@ -135,7 +135,7 @@ def per_draw(source: Source, argument: str, given: Any) -> PerDraw:
         values = source.adopt(argument, values)
         alike = {source.labels[n] for n in reads or () if n in source.labels and source[n].shape == values.shape}
         labels = alike.pop() if len(alike) == 1 and _keeps_order(source, given, values.shape[2:]) else None
-    elif "draw" in getattr(given, "dims", ()) or np.shape(given)[:2] == source.shape:
+    elif source.has_each(given):
         values = source.adopt(argument, given)
         labels = source.labels.get(argument) if is_labelled(given) else None
     else:

@@ -19,9 +19,9 @@ from jppv._execute import call_staged, pin
 from jppv._protocol import Context, KeywordModel, Model, Outcome, as_keywords, inputs_of, priors, substitute
 from jppv._protocol.graph import DATA, Graph, Node, Y, arrows
 from jppv._result import Decomposition
-from jppv.posteriors._estimates.lattice import SPREAD, lattice, read_groups
+from jppv.posteriors._estimates.lattice import NOISE, SPREAD, lattice, read_groups
 from jppv.posteriors._estimates.summary import Mixing, block_weights, in_blocks, mixing, summarise, tails
-from jppv_kernels.diagnostics import INFINITE_TAIL, R_HAT, UNRELIABLE_WEIGHTS, greatest, pareto_k
+from jppv_kernels.diagnostics import INFINITE_TAIL, UNRELIABLE_WEIGHTS, greatest, pareto_k, r_hat_limit
 from jppv_kernels.jumps import nan_if_jumps
 from jppv_kernels.pointwise import map_points
 from jppv_kernels.ratios import average
@@ -103,6 +103,7 @@ class DrawsModel(KeywordModel):
             draws = len(self.weights)
             measures = {
                 "draws": draws,
+                "own_variance": stop_gradient(summary[NOISE, 0]),
                 "r_hat": mixed.r_hat,
                 "ess": mixed.ess / jnp.maximum(draws * jnp.sum(stop_gradient(weights) ** 2), 1),
                 "lack_of_fit": stop_gradient(average((fit.misfit + fit.bias).max(initial=0), summary[SPREAD, 0])),
@@ -117,18 +118,22 @@ class DrawsModel(KeywordModel):
 
     def point(self, context: Context) -> Outcome:
         d, checks = self._assessed(context.dtype)
-        valid = (d.measures["r_hat"] <= R_HAT) & (checks["tails"] <= INFINITE_TAIL).all(-1) & jnp.isfinite(d.total)
+        valid = (
+            (d.measures["r_hat"] <= r_hat_limit(*self.mean.shape[-2:]))
+            & (checks["tails"] <= INFINITE_TAIL).all(-1)
+            & jnp.isfinite(d.total)
+        )
         valid &= jnp.all(self.variance >= 0) & jnp.all(self.weights >= 0) & jnp.isfinite(d.parts[0]).all(-1)
         return d.with_labels(self.labels), valid & (d.measures.get("pareto_k", 0) <= UNRELIABLE_WEIGHTS)
 
     def explain_failure(self) -> str:
         d, checks = _assessed(unshared(self.pinned(eager_dtype())), eager_dtype())
-        if (r_hat := np.max(d.measures["r_hat"])) > R_HAT:
+        if (r_hat := np.max(d.measures["r_hat"])) > (limit := r_hat_limit(*self.mean.shape[-2:])):
             names = [*self.variables, "Y's mean", "Y's variance"]
             each = [mixing(jnp.asarray(x, float)).r_hat.max() for x in (*self.columns, self.mean, self.variance)]
             return (
                 f"The chains have not converged: R-hat is {r_hat:.2f} for {names[int(np.argmax(each))]}, and the limit "
-                f"is {R_HAT}. Sample for longer. Draws that are not from chains must not be sorted."
+                f"is {limit:.3g}. Sample for longer. Draws that are not from chains must not be sorted."
             )
         if (k := np.max(d.measures.get("pareto_k", 0))) > UNRELIABLE_WEIGHTS:
             return (
@@ -159,11 +164,13 @@ def from_draws(
     own: Mapping[str, Any] | None = None,
     log_prior: Callable[..., Any] | None = None,
     inputs: Mapping[str, Any] | None = None,
+    chains: int | None = None,
 ) -> Model:
     """A model made of posterior draws from any sampler. Its terms are estimated by regression, with standard errors.
 
     Args:
-        draws: a dict of arrays shaped (chain, draw, ...), NumPyro's `MCMC`, ArviZ's result, or its NetCDF file.
+        draws: a dict of arrays shaped (chain, draw, ...) or (draw, ...), NumPyro's `MCMC`, or ArviZ's result, its
+            NetCDF file or its Zarr store.
         variables: names in the draws. A tuple of names is one variable, and `{"name": names}` names such a group.
         mean: Y's mean given a draw: a name, a number, an array, or a function of one draw (a dict). An array that
             starts with (chain, draw) has a value for each draw. Further axes are a batch of predictions.
@@ -173,6 +180,7 @@ def from_draws(
         own: maps a vector variable to the element that each prediction conditions on: indices, or labels.
         log_prior: `log_prior(draw, **inputs)`, with which the draws are reweighted for derivatives and sweeps.
         inputs: the values under which the draws were made.
+        chains: how many there are. Flat draws hold them end to end, and by default count as one.
 
     >>> import jppv, numpy as np
     >>> a, b = np.random.default_rng(0).normal(size=(2, 4, 1000))
@@ -185,7 +193,7 @@ def from_draws(
         raise ValueError("Give exactly one of `sd` and `variance`: Y's spread given a draw. It may be 0.")
     if (log_prior is None) != (not inputs):
         raise ValueError("`log_prior` and `inputs` go together: `log_prior(draw, **inputs)` is the log density.")
-    source, names = Source(draws, groups[0][1][0]), tuple(name for name, _ in groups)
+    source, names = Source(draws, groups[0][1][0], chains), tuple(name for name, _ in groups)
     count = prod(source.shape)
     source.require_enough()
     read = partial(_columns.per_draw, source)

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator, Mapping
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from jppv._protocol.domains import as_numbers
 
 _AXES = ("chain", "draw")
 _LEAST = 100  # draws
+_SHORTEST = 12  # draws in a chain
 
 
 def _groups(draws: Any) -> tuple[Any, Any]:
@@ -22,26 +24,58 @@ def _groups(draws: Any) -> tuple[Any, Any]:
     if isinstance(draws, str | os.PathLike):
         import xarray as xr
 
-        path = Path(draws)
-        path.stat()
+        (path := Path(draws)).stat()
         try:
-            with xr.open_datatree(path, engine="h5netcdf") as tree:
+            options: Any = {"engine": "zarr", "consolidated": False} if path.is_dir() else {"engine": "h5netcdf"}
+            with xr.open_datatree(path, **options) as tree:
                 found = [tree[name].to_dataset().load() for name in ("posterior", "sample_stats") if name in tree]
                 return (found[0] if "posterior" in tree else tree.to_dataset().load()), found[-1] if found else {}
         except OSError:
-            raise ValueError(f"{path} is not a NetCDF file. Save the draws with ArviZ's to_netcdf.") from None
+            raise ValueError(f"{path} is neither NetCDF nor Zarr. Save the draws with ArviZ's to_netcdf.") from None
     if "numpyro" in sys.modules and isinstance(draws, sys.modules["numpyro"].infer.MCMC):
         if draws.last_state is None:
             raise ValueError("This MCMC object has no draws yet. Call its `run` first.")
+        state = getattr(draws.last_state, "hmc_state", draws.last_state)
+        if np.max(getattr(state, "i", np.inf)) <= draws.num_warmup:
+            raise ValueError("This MCMC object has only warmed up. Call its `run` first.")
         return draws.get_samples(group_by_chain=True), draws.get_extra_fields(group_by_chain=True)
     if hasattr(draws, "groups") and hasattr(draws, "posterior"):
         return draws.posterior, getattr(draws, "sample_stats", {})
+    if is_labelled(draws) and getattr(draws, "name", None) and not isinstance(draws, Mapping):
+        draws = draws.to_dataset()
     if not isinstance(draws, Mapping):
         raise TypeError(
-            "`draws` must be a dict of arrays shaped (chain, draw, ...), NumPyro's MCMC object, ArviZ's result or "
-            f"the path of its NetCDF file; got {draws!r:.80}."
+            "`draws` must be a dict of arrays, NumPyro's MCMC object, ArviZ's result, or the path of its NetCDF file "
+            f"or Zarr store; got {draws!r:.80}."
         )
     return draws, {}
+
+
+def _apart(values: Any) -> Any:
+    """With ArviZ's stacked dimension "sample" as chain and draw. A selection from it counts as one chain."""
+    if "sample" not in values.dims or set(_AXES) <= set(values.dims):
+        return values
+    index = values.indexes.get("sample")
+    if getattr(index, "names", None) == list(_AXES) and index.is_unique and len(index) == prod(index.levshape):
+        return values.unstack("sample")
+    return values.drop_vars(["sample", *_AXES], errors="ignore").rename(sample="draw").expand_dims("chain")
+
+
+def _is_flat(shapes: list[tuple[int, ...]], name: str, chains: int | None) -> bool:
+    """Whether arrays with these shapes, the first of them `name`'s, have one axis for all the draws."""
+    first = shapes[0]
+    if len(first) < 2:
+        return True
+    if chains is not None:
+        return first[0] != chains
+    if first[0] < _LEAST:
+        return False
+    if first[1] < _SHORTEST or any(shape[:1] == first[:1] and shape[1:2] != first[1:2] for shape in shapes):
+        return True
+    raise ValueError(
+        f"`{name}` has the shape {first}: that could be {first[0]:,} draws, or as many chains of {first[1]:,}. Give "
+        f"the number of chains, as chains=1 or chains={first[0]}."
+    )
 
 
 def _finite(name: str, values: Any) -> Any:
@@ -57,16 +91,24 @@ def _is_text(values: np.ndarray) -> bool:
 
 
 class Source(Mapping[str, Any]):
-    """Arrays shaped (chain, draw, ...). Each is checked when it is first asked for."""
+    """Arrays shaped (chain, draw, ...). Each is checked when it is first asked for.
 
-    def __init__(self, draws: Any, first: str | None = None) -> None:
+    They may come flat, with the `chains` end to end. `rank` is that of the first one's value in a draw, if it is known.
+    """
+
+    def __init__(self, draws: Any, first: str, chains: int | None = None, rank: int | None = None) -> None:
+        if chains is not None and (not isinstance(chains, int | np.integer) or chains < 1):
+            raise ValueError(f"`chains` must be a positive whole number; got {chains!r}.")
         self._arrays, statistics = _groups(draws)
         self.divergences = float(np.sum(np.asarray(statistics["diverging"]))) if "diverging" in statistics else 0.0
         self._read: dict[str, Any] = {}
         self.labels: dict[str, Labels] = {}
         self.text: dict[str, np.ndarray] = {}  # of the arrays that are read as codes
         self.shape: tuple[int, ...] = ()
-        self._first = first or next(iter(self))
+        self._first, self._chains, self.flat = first, chains or 1, False
+        if first in self and not is_labelled(self._arrays[first]) and isinstance(draws, Mapping):
+            shapes = [np.shape(self._arrays[first]), *(getattr(x, "shape", ()) for x in self._arrays.values())]
+            self.flat = _is_flat(shapes, first, chains) if rank is None else len(shapes[0]) == rank + 1
         self.shape = self[self._first].shape[:2]
 
     def __iter__(self) -> Iterator[str]:
@@ -87,31 +129,42 @@ class Source(Mapping[str, Any]):
 
     def require_enough(self) -> None:
         """Raise if there are too few draws, or the chains are too short to judge."""
-        if self.shape[0] * self.shape[1] < _LEAST or self.shape[1] < 12:
+        if prod(self.shape) < _LEAST or self.shape[1] < _SHORTEST:
             raise ValueError(
                 f"`{self._first}` has {self.shape[0]} chains of {self.shape[1]} draws; at least {_LEAST} draws are "
-                "needed, and 12 in each chain. Arrays must be shaped (chain, draw, ...)."
+                f"needed, and {_SHORTEST} in each chain. For the few members of an ensemble, use jppv.Table, with "
+                "the member as a variable."
             )
+
+    def has_each(self, values: Any) -> bool:
+        """Whether an array has a value for each draw."""
+        if {"draw", "sample"} & set(getattr(values, "dims", ())):
+            return True
+        return np.shape(values)[:2] == self.shape or (self.flat and np.shape(values)[:1] == (prod(self.shape),))
 
     def adopt(self, name: str, values: Any) -> Any:
         """One value for each draw, checked against the others, with its labels noted."""
+        flat = self.flat and not is_labelled(values) and (not self.shape or np.shape(values)[:2] != self.shape)
         if is_labelled(values):
+            values = _apart(values)
             if not set(_AXES) <= set(values.dims):
                 raise ValueError(f"`{name}` must have the dimensions chain and draw, apart; got {values.dims}.")
             values = values.transpose(*_AXES, ...)
             self.labels[name] = labels_of(values, values.dims[2:])
+        if flat and np.ndim(values):
+            if (count := len(values)) % self._chains:
+                raise ValueError(f"`{name}` has {count:,} draws, which {self._chains} chains cannot share equally.")
+            values = values if is_traced(values) else np.asarray(values)
+            values = values.reshape(self._chains, count // self._chains, *values.shape[1:])
         if not is_traced(values) and _is_text(np.asarray(values)):
             self.text[name] = np.asarray(values, str)
             values = np.unique(self.text[name], return_inverse=True)[1].reshape(np.shape(values))
         values = as_numbers(name, values, integers=True)
         if values.ndim < 2:
-            raise ValueError(
-                f"`{name}` must be shaped (chain, draw, ...); got {values.shape}. For one chain add an axis, as in "
-                "x[None]; from NumPyro use get_samples(group_by_chain=True)."
-            )
+            raise ValueError(f"`{name}` must start with the axes of the draws; got the shape {values.shape}.")
         if self.shape and values.shape[:2] != self.shape:
             raise ValueError(
                 f"`{name}` has the shape {values.shape}, but `{self._first}` has {self.shape[0]} chains of "
-                f"{self.shape[1]} draws. Every array must start with (chain, draw)."
+                f"{self.shape[1]} draws. Every array must start with the same axes, such as (chain, draw)."
             )
         return _finite(name, values)

@@ -12,7 +12,7 @@ from jppv._execute import call_staged
 from jppv.posteriors._draws.source import Source
 from jppv.posteriors._estimates.summary import block_weights, in_blocks, mixing
 from jppv.posteriors._numpyro import NEW, Point, Program, Role, Target, Trace, compiled, repeat
-from jppv_kernels.diagnostics import INFINITE_TAIL, R_HAT, UNRELIABLE_WEIGHTS, greatest, pareto_k
+from jppv_kernels.diagnostics import INFINITE_TAIL, UNRELIABLE_WEIGHTS, greatest, pareto_k, r_hat_limit
 from jppv_kernels.ratios import average
 from .engine import DeclinedError, Problem
 from .mcmc import nuts, rounds
@@ -41,7 +41,7 @@ def read(program: Program, mcmc: Any, inputs: dict[str, Any]) -> Supplied:
         raise ValueError(f"The site {site.statement!r} cannot be drawn after the fit, so leave `mcmc` out.")
     if not sites:
         raise ValueError("This model has no data for `mcmc` to have been fitted to. Pass them in `inputs`.")
-    source = Source(mcmc, sites[0].name)
+    source = Source(mcmc, sites[0].name, rank=len(sites[0].shape))
     source.require_enough()
     for site in sites:
         if (shape := source[site.name].shape[2:]) != site.shape:
@@ -84,7 +84,7 @@ def _judge(
     }
     measures |= {name: jnp.broadcast_to(x, measures["lack_of_fit"].shape).astype(float) for name, x in shared.items()}
     cases = {
-        Status.UNFINISHED: mixed.r_hat > R_HAT,
+        Status.UNFINISHED: mixed.r_hat > r_hat_limit(chains, length),
         Status.FOREIGN: ~(drift < 0.4 + 5 / jnp.sqrt(mixed.ess)) | (shared["pareto_k"] > UNRELIABLE_WEIGHTS),
         Status.NOT_FINITE: ~jnp.isfinite(values.summaries).all(),
         Status.INFINITE: found.tails.k.max() > INFINITE_TAIL,
