@@ -50,7 +50,9 @@ class Labels:
     def then(self, inner: "Labels") -> "Labels":
         """These axes followed by `inner`'s."""
         if shared := {*self.dims, *self.coords} & {*inner.dims, *inner.coords}:
-            raise ValueError(f"{shared.pop()!r} names both an axis of the grid and an input's dimension. Rename one.")
+            raise ValueError(
+                f"{shared.pop()!r} names both an axis of the grid and one of the model's own batch. Rename one."
+            )
         return Labels(self.dims + inner.dims, {**self.coords, **inner.coords})
 
 

@@ -110,8 +110,10 @@ def _from_python(path: Path, config: dict[str, Any], file: Path | None) -> Built
             from jppv.posteriors._numpyro import data_inputs
 
             only(config["new"], "[new]", [*FILE_KEYS, *known])
-            rows = data.for_prediction(config["new"], path.parent, data_inputs(fn, inputs))
+            rows = data.for_prediction(config["new"], path.parent, observed := data_inputs(fn, inputs))
             new, sources = rows.inputs(integers=True), sources + _bytes(rows.columns)
+            if "file" in config["new"] and len(observed) > 1:  # every outcome is drawn, and not the predicted one alone
+                new = dict.fromkeys(name for name in observed if name in inputs) | new
             for column, labels in rows.unseen().items():
                 print(f"New in the column {column!r}: {textwrap.shorten(', '.join(labels), 200)}.", file=sys.stderr)
         model = jppv.from_numpyro(fn, inputs=inputs, new=new, **options)

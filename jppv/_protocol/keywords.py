@@ -46,7 +46,7 @@ def _is_opaque(value: Any) -> bool:
 
 def _is_numbers(value: Any) -> bool:
     if isinstance(value, list):
-        return all(type(entry) is int or _is_numbers(entry) for entry in value)
+        return all(type(entry) in (int, bool) or _is_numbers(entry) for entry in value)
     # A traced Python integer would overflow and could not set a shape, so it is `Static` instead.
     if isinstance(value, float | jax.Array):
         return True

@@ -141,7 +141,11 @@ def _order_matters(d: Terms) -> list[str]:
 
 def _method(d: Terms) -> list[str]:
     error = d.measures.get("error")
-    bound = "" if error is None else f"; estimated error at most {error.max():.0e} of the explained variance"
+    bound = (
+        ""
+        if error is None or not error.any()
+        else f"; estimated error at most {error.max():.0e} of the explained variance"
+    )
     lines = [f"Method: {d.method}{bound}."]
     if d.deviations is not None:
         worst = np.sqrt(np.sum(d.deviations[..., 3:] ** 2, axis=-2)).max(axis=-1)

@@ -12,6 +12,11 @@ from jppv._base.limits import require_listable, require_memory
 from jppv._base.precision import is_float, is_traced
 
 Sizes = Sequence[int] | Mapping[str, int] | int | None
+MOST_ROUNDING = 0.01  # of the explained variance
+ILL_CONDITIONED = (
+    f"`covariance` is so nearly singular that its rounding moves a term by over {MOST_ROUNDING:.0%} of the explained "
+    "variance, or else its entries overflow. Add a jitter to its diagonal, or give `LinearGaussian` its `scale_tril`."
+)
 
 
 def block_sizes(variables: tuple[str, ...], sizes: Sizes) -> tuple[int, ...]:

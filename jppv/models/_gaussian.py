@@ -10,11 +10,20 @@ from jppv._base.names import distinct_names
 from jppv._protocol.domains import REAL
 from jppv._result import Halved, Layout
 from jppv.extend import Captions, Context, Dense, Input, Model, Outcome, input_field
-from jppv_kernels.gaussian_block import bases, block_terms
+from jppv_kernels.gaussian_block import from_covariance
 from jppv_kernels.gaussian_scalar import scalar_terms
 from jppv_kernels.semidefinite import is_covariance
-from jppv_kernels.whiten import factorise, matmul
-from ._blocks import block_sizes, check_covariance, check_square, labelled_order, require_room, slack
+from jppv_kernels.whiten import matmul
+from ._blocks import (
+    ILL_CONDITIONED,
+    MOST_ROUNDING,
+    block_sizes,
+    check_covariance,
+    check_square,
+    labelled_order,
+    require_room,
+    slack,
+)
 
 
 class Gaussian(Model):
@@ -50,17 +59,24 @@ class Gaussian(Model):
         if length > len(self.sizes):
             require_room(self.sizes)
 
+    def explain_failure(self) -> str:
+        return ILL_CONDITIONED
+
     def point(self, context: Context) -> Outcome:
         k, allowed = len(self.variables), max(self.slack, slack(self.covariance))
+        measures = dict[str, Any]()
         if len(self.covariance) == k + 1:
             layout: Layout = Halved(k)
             valid, total, residual, terms = scalar_terms(self.covariance, allowed)
         else:
             layout, valid = Dense(k), is_covariance(self.covariance, allowed)
             covariance = (self.covariance + self.covariance.T) / 2
-            factor, white = factorise(covariance[:-1, :-1])
-            loading, total = matmul(white, covariance[:-1, -1]), covariance[-1, -1]
-            terms = block_terms(bases(factor, self.sizes), loading)
+            total, cross = covariance[-1, -1], covariance[:-1, -1]
+            loading, terms, measures["error"] = from_covariance(
+                covariance[:-1, :-1], self.sizes, lambda _, white: matmul(white, cross)
+            )
+            valid &= measures["error"] <= MOST_ROUNDING
             residual = jnp.maximum(total - jnp.sum(loading**2), 0)
         captions = Captions.plain(self.variables)
-        return self.result(layout, captions, self.mean, total, residual, *terms, method="Gaussian algebra"), valid
+        values = (self.mean, total, residual, *terms)
+        return self.result(layout, captions, *values, method="Gaussian algebra", **measures), valid

@@ -1,8 +1,10 @@
 """Linear predictions from one Gaussian posterior over weights."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -10,10 +12,19 @@ from jppv._base.labels import by_rows, in_order
 from jppv._base.names import distinct_names
 from jppv._protocol.domains import NON_NEGATIVE, REAL
 from jppv.extend import Captions, Context, Dense, Input, Model, Outcome, input_field
-from jppv_kernels.gaussian_block import bases, block_terms
+from jppv_kernels.gaussian_block import bases, block_terms, from_covariance
 from jppv_kernels.semidefinite import is_covariance
-from jppv_kernels.whiten import factorise, matmul
-from ._blocks import block_sizes, check_covariance, check_square, labelled_order, require_room, slack
+from jppv_kernels.whiten import matmul
+from ._blocks import (
+    ILL_CONDITIONED,
+    MOST_ROUNDING,
+    block_sizes,
+    check_covariance,
+    check_square,
+    labelled_order,
+    require_room,
+    slack,
+)
 
 
 class LinearGaussian(Model):
@@ -73,15 +84,26 @@ class LinearGaussian(Model):
             check_covariance(self.covariance, self.slack)
         require_room(self.sizes)
 
+    def explain_failure(self) -> str:
+        return ILL_CONDITIONED
+
     def point(self, context: Context) -> Outcome:
-        factor: Any = self.scale_tril
         valid: Any = True
-        if self.covariance is not None:
+        if self.covariance is None:
+            factor: Any = self.scale_tril
+            # A triangle with a full diagonal has no rank to guess, so no direction is lost however narrow it is.
+            definite = jnp.all(jnp.diagonal(factor) != 0) & jnp.all(jnp.triu(factor, 1) == 0)
+            found = jax.lax.cond(
+                definite, *(partial(bases, sizes=self.sizes, definite=x) for x in (True, False)), factor
+            )
+            terms, error = block_terms(found, loading := matmul(self.features, factor)), jnp.zeros((), factor.dtype)
+        else:
             covariance = (self.covariance + self.covariance.T) / 2
-            factor = factorise(covariance)[0]
-            valid = is_covariance(self.covariance, max(self.slack, slack(covariance)))
-        loading, residual = matmul(self.features, factor), jnp.zeros_like(self.noise_sd)
+            loading, terms, error = from_covariance(
+                covariance, self.sizes, lambda factor, _: matmul(self.features, factor)
+            )
+            valid = is_covariance(self.covariance, max(self.slack, slack(covariance))) & (error <= MOST_ROUNDING)
         mean = matmul(self.features, jnp.broadcast_to(self.mean, self.features.shape))
-        terms = block_terms(bases(factor, self.sizes), loading)
-        values, captions = (mean, jnp.sum(loading**2), residual, *terms), Captions.plain(self.variables)
-        return self.result(Dense(len(self.sizes)), captions, *values, method="Gaussian algebra"), valid
+        values = (mean, jnp.sum(loading**2), jnp.zeros_like(self.noise_sd), *terms)
+        captions = Captions.plain(self.variables)
+        return self.result(Dense(len(self.sizes)), captions, *values, method="Gaussian algebra", error=error), valid

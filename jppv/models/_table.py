@@ -180,11 +180,11 @@ class Table(Model):
         return self.result(Dense(len(levels)), captions, *values, method="exact sums"), valid
 
 
-class SampledTable(Table):
+class SampledTable(Table):  # type: ignore[misc]
     """Each cell's `mean` is that of `counts` replicates, whose mean square about it is `scatter`."""
 
-    counts: Input = input_field(None, kw_only=True)
-    scatter: Input = input_field(None, kw_only=True)
+    counts: Input = input_field(None)
+    scatter: Input = input_field(None)
 
     def point(self, context: Context) -> Outcome:
         k, levels = len(self.variables), self._levels()

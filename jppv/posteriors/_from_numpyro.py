@@ -33,6 +33,8 @@ from jppv.posteriors._numpyro import (
     Target,
     agreeing,
     is_suitable,
+    matched,
+    prediction_labels,
     read_program,
     require_suitable,
     settle,
@@ -151,7 +153,7 @@ class NumPyroModel(KeywordModel):
             else:
                 method = last.fit(problem, points)
         inputs = problem.target.at(wrt) | {position_name(axis): np.zeros((), int) for axis in points.axes}
-        return Fitted(inputs, problem.target.program, method, points.axes, points.table())
+        return Fitted(inputs, problem.target.program, method, points.axes, points.table(), labels=self.labels)
 
     def explain_failure(self) -> str:
         self.pinned(eager_dtype()).fit(Context(None, eager_dtype()), ONE_POINT, ())
@@ -160,7 +162,7 @@ class NumPyroModel(KeywordModel):
     def point(self, context: Context) -> Outcome:
         problem, engines = self._problem(context)
         solution, trusted, method = engines[0].trace(problem)
-        d = as_decomposition(problem.target.program, solution, method)
+        d = as_decomposition(problem.target.program, solution, method, self.labels)
         return d, jnp.broadcast_to(trusted & is_suitable(problem.target), d.total.shape)
 
 
@@ -216,8 +218,11 @@ def from_numpyro(
             raise TypeError(f"`{name}` must map the function's keywords to values; got {given!r:.80}.")
     if new is not None and "new" in (*inputs, *new):
         raise ValueError("With `new`, the function cannot take an input that is itself called `new`. Rename that.")
+    inputs, new = matched(inputs), None if new is None else matched(new)
     request = Request(predict, read_groups(variables), (FIT,) if new is None else (FIT, NEW), fresh)
     request, concrete = settle(fn, request, inputs, new)
     model = NumPyroModel(stored(inputs, new, concrete), fn, request, concrete, method, float(tolerance))
     program = substitute(model, {}, supplied=mcmc)._problem(Context(None, eager_dtype()))[0].target.program
+    if (labels := prediction_labels(program, inputs, new)).coords:
+        model = substitute(model, {}, labels=labels)
     return model if mcmc is None else substitute(model, {}, supplied=read(program, mcmc, model.arguments))

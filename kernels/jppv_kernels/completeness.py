@@ -21,7 +21,7 @@ FEW = 5  # coordinates, up to which cells are enough
 _MOST = 512  # coordinates, past which nothing can be shown
 _CUBIC = 20  # and up to which products of three are tried
 _PARTS = 16
-_REST = 4  # the allowance, as a multiple of what is found: higher powers hold the rest
+_REST = 12  # the allowance, as a multiple of what is found: higher powers hold the rest
 _SPAN = 0.6  # the greatest allowance, as a share of what a fit leaves, so that two errors span it
 
 
@@ -37,11 +37,16 @@ def _found(x: Array, weighted: Array) -> Array:
     """The variance that low powers are seen to explain beyond noise. `weighted` holds residuals times weights."""
     white = _whitened(x)
     bounded = basis.standardise(jnp.stack(basis.legendre(jnp.tanh(x / 2), 5)[1:])).reshape(-1, x.shape[1])
-    parts = [y.reshape(len(y), _PARTS, -1).transpose(1, 0, 2) for y in (white, bounded, weighted[None])]
-    z, curves, r = parts[0], parts[1], parts[2] - weighted.mean()
-    features = [(z * r).sum(-1), (curves * r).sum(-1) / 2**0.5, matmul(z * r, z.mT) / 2**0.5]
+    series = (white, bounded, (weighted - weighted.mean())[None])
+    z, curves, r = (y.reshape(len(y), _PARTS, -1).transpose(1, 0, 2) for y in series)
+    # Hermite polynomials, so that no power repeats a lower one.
+    first, identity = (z * r).sum(-1), jnp.eye(len(x), dtype=x.dtype)[None]
+    second = matmul(z * r, z.mT) - identity * r.sum(-1, keepdims=True)
+    features = [first, (curves * r).sum(-1) / 2**0.5, second / 2**0.5]
     if len(x) <= _CUBIC:
-        features.append(jax.lax.map(lambda p: matmul(p[0][:, None] * (p[0] * p[1])[None], p[0].T), (z, r)) / 6**0.5)
+        third = jax.lax.map(lambda p: matmul(p[0][:, None] * (p[0] * p[1])[None], p[0].T), (z, r))
+        lower = identity[..., None] * first[:, None, None]
+        features.append((third - lower - lower.swapaxes(1, 3) - lower.swapaxes(2, 3)) / 6**0.5)
     total = jnp.zeros((), x.dtype)
     for sums in (feature.reshape(_PARTS, -1) for feature in features):
         products = jnp.triu(matmul(sums, sums.T), 1)
@@ -53,24 +58,32 @@ def _found(x: Array, weighted: Array) -> Array:
 def allowances(
     variables: Sequence[Float[Array, "size n"]],
     subsets: Sequence[int],
+    target: Float[Array, "n"],
     residuals: Float[Array, "subsets n"],
     weights: Float[Array, "n"],
     unexplained: Float[Array, "subsets"],
+    misfit: Float[Array, "subsets"],
 ) -> Array:
-    """By how much each v(S) may be too small. The variables are standardised, and the residuals are out of fold."""
+    """By how much each v(S) may be too small. The variables are standardised, and the residuals are out of fold.
+
+    `misfit` is what the cells have found, which is further evidence that more is missed.
+    """
     owners = np.repeat(1 << np.arange(len(variables)), [len(x) for x in variables])
     rows = [np.flatnonzero(owners & subset) for subset in subsets]
     sizes, left = np.array(list(map(len, rows))), jnp.maximum(unexplained, 0)
-    # Where the test is weak, a share of the residual as large as its noise could hide from it.
-    noise = np.where(sizes > _MOST, 1, sizes / len(weights))
-    found = left * jnp.asarray(np.where(noise > 0.1, 2 * noise, 0), left.dtype)
+    # Where the test is weak, much could hide from it. A target that jumps between a few values has its residuals in the
+    # few draws near a jump, and only those count.
+    kurtosis = average(jnp.mean(residuals**4, axis=1), jnp.mean(residuals**2, axis=1) ** 2)
+    jumps = jnp.mean(target == jnp.roll(target, len(target) // 2), dtype=left.dtype) > 0.1
+    noise = jnp.asarray(np.where(sizes > _MOST, 1, sizes * (sizes > FEW) / len(weights)), left.dtype)
+    found = left * jnp.maximum(10 * (noise * jnp.where(jumps, jnp.maximum(2 * kurtosis - 8, 1), 1) - 0.05), 0)
     elements = jnp.concatenate([*variables, jnp.zeros_like(weights)[None]])
     for least, most in ((FEW, _CUBIC), (_CUBIC, _MOST)):
         if len(tried := np.flatnonzero((sizes > least) & (sizes <= most))):
             width = int(sizes[tried].max())
             padded = np.array([[*rows[i], *[-1] * (width - len(rows[i]))] for i in tried.tolist()])
             seen = jax.lax.map(lambda x: _found(elements[x[0]], x[1] * weights), (padded, residuals[tried]))
-            found = found.at[tried].add(_REST * seen)
+            found = found.at[tried].add(_REST * (seen + misfit[tried]))
     # v(S) is at most that of a superset.
     masks = np.array(subsets)
     within = (masks[:, None] & ~masks[None] == 0) & (masks[:, None] != masks[None])

@@ -6,16 +6,20 @@ Each variable in turn doubles the subsets, by a block step of Gram-Schmidt. The 
 any number of predictions share them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import stop_gradient
 from jaxtyping import Float
 
-from .whiten import matmul, negligible, whiten
+from .ratios import average
+from .whiten import factorise, matmul, negligible, whiten
+
+_JITTER = 16  # roundings
 
 
 @partial(jax.jit, static_argnums=2)
@@ -51,3 +55,35 @@ def block_terms(found: Sequence[Array], loading: Float[Array, "r"]) -> tuple[Arr
     pairs = (left.reshape(-1, 2, 2**i, len(loading)) for i in range(len(found) - 1))
     terms = [jnp.sum((pair[:, 0] - pair[:, 1]) ** 2, axis=-1).reshape(-1) for pair in pairs]
     return (*terms, jnp.sum(gained**2, axis=-1))
+
+
+def from_covariance(
+    covariance: Float[Array, "d d"], sizes: Sequence[int], loading_of: Callable[[Array, Array], Array]
+) -> tuple[Array, tuple[Array, ...], Array]:
+    """The loading, given `factorise`'s results; the terms; and by how much of their sum rounding may have moved one.
+
+    That is twice the change that a jitter of a few roundings makes. It is tried only if some direction is narrow and
+    yet not dropped, so a well-conditioned or exactly singular covariance costs nothing.
+    """
+
+    def prepared(covariance: Array) -> tuple[Array, Array, list[Array]]:
+        factor, white = factorise(covariance)
+        return factor, white, bases(factor, sizes)
+
+    factor, white, found = prepared(covariance)
+    terms = block_terms(found, loading := loading_of(factor, white))
+
+    still, plain, before = stop_gradient((covariance, (factor, white, found), (jnp.sum(loading**2), terms)))
+    eps, variances = float(jnp.finfo(still.dtype).eps), jnp.diagonal(still)
+    shares = average(plain[0] ** 2, variances[:, None]).max(axis=0)
+    narrow = jnp.any((shares > 0) & (shares < eps**0.5))
+    moved = jax.lax.cond(narrow, lambda: prepared(still + jnp.diag(_JITTER * eps * variances)), lambda: plain)
+
+    def error() -> Array:
+        loading = stop_gradient(loading_of(*moved[:2]))
+        gap = jnp.stack([abs(a - b).max() for a, b in zip(before[1], block_terms(moved[2], loading))]).max()
+        # The jitter's own variance moves the sum, all in one direction. Rounding does far less of that.
+        direct = abs(jnp.sum(loading**2) - before[0])
+        return average(2 * jnp.maximum(gap - direct, 0) + direct / _JITTER, before[0])
+
+    return loading, terms, jax.lax.cond(narrow, error, lambda: jnp.zeros((), still.dtype))

@@ -163,7 +163,7 @@ def regress(
     found = jax.lax.map(fit, {name: jnp.asarray(x[padded]) for name, x in design.subsets.items()})
     found = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(subsets)], found)
     if rich:
-        left = (found.residuals.reshape(len(subsets), -1), w, found.unexplained[:, 0])
+        left = (y, found.residuals.reshape(len(subsets), -1), w, found.unexplained[:, 0], found.misfit)
         missed = completeness.allowances(stop_gradient(variables), subsets, *stop_gradient(left))
         found = found._replace(bias=jnp.maximum(found.bias, missed))
     variance = stop_gradient(jnp.var(mean - mean[0, 0]))

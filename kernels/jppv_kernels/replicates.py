@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from .estimate import beyond_noise
 from .ratios import average
 
 WAYS = 16  # deviations for the noise in the means. Further cells share them, with random signs
@@ -49,7 +48,8 @@ def corrected(chances: Array, means: Array, counts: Array, scatters: Array) -> t
     means, counts, scatters = (jnp.where(used, x, fill) for x, fill in ((means, 0), (counts, 1), (scatters, 0)))
     freedom, masses = counts - 1, _margins(chances)
     pooled = jnp.sum(counts * scatters) / freedom.sum()
-    own = jnp.where(freedom > 0, average(counts * scatters, freedom), pooled)
+    own, seen = average(counts * scatters, freedom), jnp.where(freedom > 0, chances, 0)
+    own = jnp.where(freedom > 0, own, average(jnp.sum(seen * own), seen.sum()))
     means -= (centre := jnp.sum(chances * means))
 
     def plain(means: Array) -> Array:
@@ -73,11 +73,12 @@ def corrected(chances: Array, means: Array, counts: Array, scatters: Array) -> t
     hidden = jnp.zeros_like(unit).at[2:].set(average(2**0.5 * pooled * unit[2:], levels))
     # If the cells' variances differ, the pooled one is not their mean. That shows as a gap between the two.
     gap = effect(own - pooled)
-    chance = jax.lax.stop_gradient(jnp.sum(2 * average((chances - freedom / freedom.sum()) ** 2, freedom)))
-    unequal = gap * average(beyond_noise(abs(gap[1]), pooled * jnp.sqrt(chance) / 2), abs(gap[1]))
+    # A cell with one replicate may be anywhere in the range of the others.
+    variety = jnp.sqrt(jax.lax.stop_gradient(average(jnp.sum(seen * (own - pooled) ** 2), seen.sum())))
+    unequal = [gap.at[1].set(0), jnp.zeros_like(gap).at[1].set(gap[1]), effect(jnp.where(freedom > 0, 0, variety))]
     spread = jax.lax.stop_gradient(
         jnp.sqrt(jnp.maximum(2 * pooled**2, jnp.sum(freedom * (own - pooled) ** 2) / freedom.sum()))
     )
     of_pooled = unit * spread * jax.lax.rsqrt(freedom.sum())
-    deviations = jnp.concatenate([of_means, jnp.stack([hidden, unequal, of_pooled])])
+    deviations = jnp.concatenate([of_means, jnp.stack([hidden, *unequal, of_pooled])])
     return (values + pooled * unit).at[0].add(centre), deviations

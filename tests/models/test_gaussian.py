@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 import pytest
 from hypothesis import given, strategies as st
@@ -172,7 +173,7 @@ def test_a_numerically_low_rank_kernel_matrix():
     x = np.linspace(0, 1, 120)
     kernel = np.exp(-((x[:, None] - x) ** 2) / 0.02)
     features = np.random.default_rng(0).normal(size=(4, 120))
-    d = jppv.decompose(jppv.LinearGaussian(features, kernel, 0, ("left", "right"), (60, 60)))
+    d = jppv.decompose(jppv.LinearGaussian(features, kernel, 0, "whole", 120))
     np.testing.assert_allclose(d.total, np.einsum("ri,ij,rj->r", features, kernel, features), rtol=1e-10)
     assert_conserved(d, rtol=1e-8)
 
@@ -197,3 +198,30 @@ def test_float32_keeps_the_narrow_directions_of_a_posterior():
 def test_a_batch_of_noise_too_large_for_memory_is_refused():
     with pytest.raises(jppv.TooLargeError, match="GiB of memory"):
         jppv.decompose(jppv.LinearGaussian(np.ones((10**6, 1)), np.eye(1), np.ones((10**6, 1)), "a"))
+
+
+def test_a_term_that_rounding_decides_is_refused():
+    """A squared-exponential process at 30 close points, given five noisy sensors."""
+    with mpmath.workdps(120):
+        points, sensors = mpmath.linspace(-1, 1, 30), mpmath.linspace(-1, 1, 5)
+
+        def kernel(rows, columns):
+            return mpmath.matrix([[mpmath.exp(-2 * (a - b) ** 2) for b in columns] for a in rows])
+
+        cross = kernel(points, sensors)
+        exact = kernel(points, points) - cross * (kernel(sensors, sensors) + mpmath.eye(5) / 100) ** -1 * cross.T
+        covariance, factor = (np.array(x.tolist(), float) for x in (exact, mpmath.cholesky(exact)))
+
+    def decompose(**spread):
+        return jppv.decompose(jppv.LinearGaussian(np.eye(30), variables=("left", "right"), sizes=(15, 15), **spread))
+
+    with pytest.raises(ValueError, match="so nearly singular that its rounding moves a term"):
+        decompose(covariance=covariance)
+    with pytest.raises(ValueError, match="so nearly singular"):
+        jppv.decompose(jppv.Gaussian(covariance, ("left", "right"), (15, 14)))
+    assert np.isnan(jax.jit(lambda x: decompose(covariance=x).term("left"))(covariance)).any()
+    np.testing.assert_allclose(decompose(scale_tril=factor).term("left"), np.sum(factor[:, :15] ** 2, axis=1))
+    jittered = decompose(covariance=covariance + 1e-10 * np.eye(30))
+    truth = np.sum(np.linalg.cholesky(covariance + 1e-10 * np.eye(30))[:, :15] ** 2, axis=1)
+    assert 0 < jittered.diagnostics["error"].max() < 1e-3
+    np.testing.assert_allclose(jittered.term("left"), truth, atol=1e-6)

@@ -46,7 +46,7 @@ def test_groups_by_label():
     several = jppv.decompose(schools(y=y, se=se, group=["H", "C"]))
     assert_same(several.sel(group="C"), expected, 1e-9)
     assert several.isel(group=[1]).coords["group"].tolist() == ["C"]
-    with pytest.raises(ValueError, match="Unknown label for `group`: 'c'. Did you mean 'C'"):
+    with pytest.raises(ValueError, match=r"Unknown label for `group`: 'c'. Did you mean 'C'"):
         schools(y=y, se=se, group="c")
     with pytest.raises(ValueError, match="`y` must have labels"):
         schools(group="C")

@@ -58,6 +58,20 @@ def test_replicates_and_a_deterministic_site():
     assert_line(solve(line, "mean", ("a", "b"), {"x": np.array([3.0])}, x=X, y=Y), [3], own_sd=0)
 
 
+def test_labels_are_matched_and_reach_the_result():
+    x, y = (pd.Series(values, list("pqrs")) for values in (X, Y))
+    new = {"x": pd.Series([3.0, 0.0], pd.Index([2030, 2050], name="year"))}
+    model = jppv.from_numpyro(line, predict="y", variables=("a", "b"), inputs={"x": x, "y": y[::-1]}, new=new)
+    assert_line(d := jppv.decompose(model), [3, 0])
+    assert (
+        d.sel(year=2030).total
+        == d.total[0]
+        == pytest.approx(jppv.sweep(model, {"n": [4]})["total"].sel(year=2030, n=4))
+    )
+    with pytest.raises(ValueError, match="labels of `y` are not those of `x`: look for 't'"):
+        solve(line, "y", "a", {}, x=x, y=y.rename({"s": "t"}))
+
+
 def in_numpy(table, terms):
     """It reads a DataFrame's attributes, takes a mask, and branches on a value."""
     a, b = (sample(name, dist.Normal()) for name in terms)
@@ -143,7 +157,7 @@ def test_old_and_new_groups_at_every_level():
     [
         (dict(school_of=np.array([0])), (), r"'class' has the shape \(3,\) in the fit, and \(1,\).*fresh=\"class\""),
         (dict(school_of=np.array([1, 0, 1])), (), "the site 'class' has another distribution"),
-        (dict(spread=3.0), (), "the site 'school' has another distribution"),
+        (dict(spread=3.0), (), r"\(where `y` is None\), the site 'school' has another distribution"),
         ({}, "school", "the site 'class' has another distribution"),
         (dict(group=np.array([0, 1, 2, 3])), (), "in `new` make the site 'y' .* index 3 is out of bounds .* size 3"),
         (dict(school_of=np.array([0, 0, 1, 2])), (), "'class' read past the end .* index 2 is out of bounds .* size 2"),
@@ -269,6 +283,85 @@ def test_a_scan_that_runs_past_its_data(predict, future, new):
     # Over the data, the site is predicted one step ahead, and its deterministic copy is the data.
     np.testing.assert_allclose(d.total[:4], 1.2 * (predict == "y"), atol=1e-6)
     np.testing.assert_allclose(d.mean[4:], Y[-1] * (1 + np.array([1, 2]) / 5), rtol=1e-6)
+
+
+def drifting(steps, conditioned, y=None):
+    drift = sample("drift", dist.Normal())
+
+    def step(last, seen):
+        return (sample("y", dist.Normal(last + drift, 1), obs=seen),) * 2
+
+    with handlers.condition(data={"y": y} if conditioned else {}):
+        scan(step, 0.0, None if conditioned else y, length=steps)
+
+
+def test_a_forecast_never_drops_its_history():
+    d = solve(drifting, "y", "drift", {"steps": 3}, steps=2, conditioned=True, y=np.array([4.0, 10]))
+    assert (d.mean[-1], d.total[-1]) == pytest.approx((10 + 10 / 3, 4 / 3))
+    with pytest.raises(
+        ValueError, match="depends on its own past, so with `y` as None the series would be drawn again"
+    ):
+        solve(drifting, "y", "drift", {"steps": 3}, steps=2, conditioned=False, y=np.array([4.0, 10]))
+
+
+def mediated(x, m=None, y=None):
+    m = sample("m", dist.Normal(sample("a", dist.Normal()) * x, 1), obs=m)
+    sample("y", dist.Normal(2 * m + sample("b", dist.Normal()), 1), obs=y)
+
+
+def test_old_data_are_not_paired_with_new_rows():
+    data = {"x": np.ones(4), "m": X, "y": Y}
+    with pytest.raises(ValueError, match=r"computed from the site 'm', .* set `m` to None"):
+        solve(mediated, "y", "a", {"x": np.array([10.0])}, **data)
+    assert solve(mediated, "y", "a", {"x": np.array([10.0]), "m": None}, **data).total == pytest.approx(401 / 5 + 5)
+    np.testing.assert_allclose(solve(mediated, "y", "a", {}, **data).mean, 2 * X + (Y - 2 * X).sum() / 5)
+
+
+def test_data_in_new_are_not_ignored():
+    def model(measured, y=None):
+        true = sample("true", dist.Normal().expand([len(measured)]))
+        sample("measured", dist.Normal(true, 0.1), obs=measured)
+        sample("y", dist.Normal(sample("b", dist.Normal()) * true, 1), obs=y)
+
+    with pytest.raises(ValueError, match="The data that `new` gives the site 'measured' bear on 'true'"):
+        solve(model, "y", "b", {"measured": np.array([3.0])}, "true", measured=X, y=Y)
+
+
+def test_a_marginal_gaussian_process_is_conditioned_on_its_data():
+    def kernel(x):
+        return jnp.exp(-((x[:, None] - x) ** 2)) + 0.1 * jnp.eye(len(x))
+
+    def model(x, y=None):
+        sample("y", dist.MultivariateNormal(sample("level", dist.Normal()), kernel(x)), obs=y)
+
+    d = solve(model, "y", "level", {"x": (x := np.r_[X, 0.7])}, x=X, y=Y)
+    joint = 1 + np.exp(-((x[:, None] - x) ** 2)) + 0.1 * np.eye(5)
+    weights = np.linalg.solve(joint[:4, :4], joint[4, :4])
+    assert (d.mean[4], d.total[4]) == pytest.approx((weights @ Y, joint[4, 4] - weights @ joint[4, :4]))
+    for new, message in [(x[4:], "Keep all of those in the call"), (X + 1, "begin `new` with the fit's rows")]:
+        with pytest.raises(ValueError, match=message):
+            solve(model, "y", "level", {"x": new}, x=X, y=Y)
+
+
+def test_an_imputed_value_belongs_to_its_row():
+    def model(x, y=None):
+        gaps = np.flatnonzero(np.isnan(x))
+        x = jnp.asarray(x).at[gaps].set(sample("imputed", dist.Normal().expand([len(gaps)])))
+        sample("y", dist.Normal(sample("b", dist.Normal()) * x, 1), obs=y)
+
+    with pytest.raises(ValueError, match="'imputed' has an element for each row"):
+        solve(model, "y", "b", {"x": [np.nan, 1.0]}, x=np.array([1, np.nan, 2, 3]), y=Y)
+
+
+def test_a_site_that_exists_only_without_data_and_a_forgotten_input():
+    def model(x, offset, y=None):
+        predicted = dist.Normal(sample("b", dist.Normal()) * x + offset, 1)
+        sample("predicted", predicted) if y is None else numpyro.factor("fit", predicted.log_prob(y))
+
+    data = {"x": np.ones(4), "offset": X, "y": Y}
+    np.testing.assert_allclose(solve(model, "predicted", "b", {}, **data).total, 1.2)
+    with pytest.raises(TypeError, match=r"incompatible shapes(.|\n)*must be in `new`"):
+        solve(model, "predicted", "b", {"x": [1.0, 2.0]}, **data)
 
 
 def test_counts_are_fed_back():

@@ -171,7 +171,8 @@ def test_discrete_sites_past_and_future():
     table = jppv.Table(
         weights, counts + 1.5 * z[:, :1], np.broadcast_to(1 + 2.25 * z[:, :1], weights.shape), ("z", "count")
     )
-    assert_estimates(jppv.decompose(model_of(mixture, ("z", "count"), y=y)), jppv.decompose(table))
+    d = jppv.decompose(model_of(mixture, ("z", "count"), options={"tolerance": 0.005}, y=y))
+    assert_estimates(d, jppv.decompose(table))
 
 
 def located(y, df, gap, prior_sd=1.0):

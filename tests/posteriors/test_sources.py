@@ -32,7 +32,7 @@ def decompose(draws, **options):
 
 def test_every_form_of_one_run(tmp_path):
     mcmc = MCMC(
-        NUTS(model), num_warmup=200, num_samples=500, num_chains=2, chain_method="vectorized", progress_bar=False
+        NUTS(model), num_warmup=200, num_samples=2000, num_chains=2, chain_method="vectorized", progress_bar=False
     )
     with lenient():
         mcmc.warmup(jax.random.key(0), collect_warmup=True)
@@ -42,17 +42,17 @@ def test_every_form_of_one_run(tmp_path):
     assert_estimates(expected := decompose(mcmc), jppv.decompose(EXACT))
     grouped, flat = (jax.tree.map(np.asarray, mcmc.get_samples(by_chain)) for by_chain in (True, False))
     ds = xr.Dataset({"a": (("chain", "draw"), grouped["a"]), "b": (("chain", "draw", "i"), grouped["b"])})
-    tree = xr.DataTree.from_dict({"posterior": ds.assign_coords(chain=[0, 1], draw=np.arange(500))})
+    tree = xr.DataTree.from_dict({"posterior": ds.assign_coords(chain=[0, 1], draw=np.arange(2000))})
     tree.to_zarr(tmp_path / "fit.zarr", consolidated=False)
     for draws, options in [
         (flat, {"chains": 2}),
-        (flat, {"chains": 2, "weights": np.ones(1000), "sd": np.ones(1000)}),
+        (flat, {"chains": 2, "weights": np.ones(4000), "sd": np.ones(4000)}),
         (extract(tree), {}),
         (tmp_path / "fit.zarr", {}),
     ]:
         assert_same(decompose(draws, **options), expected)
     assert_same(decompose(flat), expected, 1e-9)
-    assert_estimates(decompose(extract(tree).isel(sample=np.random.default_rng(0).permutation(1000)[:900])), expected)
+    assert_estimates(decompose(extract(tree).isel(sample=np.random.default_rng(0).permutation(4000)[:3000])), expected)
 
 
 def test_a_guides_draws():
@@ -97,7 +97,12 @@ def threshold(random):
     return {"x": x}, (x.max(-1) > 1.8) * 1.0
 
 
-@pytest.mark.parametrize("make", [network, matrices, threshold])
+def half_space(random):
+    x = random.normal(size=(4, 1000, 20))
+    return {"x": x}, (x.sum(-1) > 1) * 1.0
+
+
+@pytest.mark.parametrize("make", [network, matrices, threshold, half_space])
 def test_errors_span_what_the_regression_cannot_fit(make):
     """The variable fixes the mean, so only the noise is left."""
     covered = []
@@ -106,7 +111,7 @@ def test_errors_span_what_the_regression_cannot_fit(make):
         d = jppv.decompose(jppv.from_draws(draws, variables="x", mean=mean, sd=0.2))
         covered.append(abs(d.residual - 0.04) <= 2 * d.stderr(lambda d: d.residual))
     assert np.mean(covered) >= 0.9 and d.diagnostics["own_variance"] == pytest.approx(0.04)
-    assert "only 0.04000 is surely Y's own variance" in str(d)
+    assert make is half_space or "only 0.04000 is surely Y's own variance" in str(d)
 
 
 def test_noise_that_is_noise_keeps_a_small_error():

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jppv._base.labels import Labels, storable
+from jppv._base.labels import Labels
 from jppv._execute import along
 from jppv._protocol import Context, KeywordModel, Outcome, position_name
 from jppv._result import Decomposition, Evidence
-from jppv.posteriors._numpyro import Program
+from jppv.posteriors._numpyro import Program, plate_labels
 
 
 class Values(NamedTuple):
@@ -32,7 +32,7 @@ class Solution(NamedTuple):
     data: Any  # the observations in order, if the evidence is wanted
 
 
-def as_decomposition(program: Program, solution: Solution, method: str) -> Decomposition:
+def as_decomposition(program: Program, solution: Solution, method: str, labels: Labels) -> Decomposition:
     """With a batch axis for each of the predicted site's."""
     site = program.predicted
     # With no data the answer is a prior predictive's, which is also what a forgotten `y` looks like.
@@ -44,10 +44,9 @@ def as_decomposition(program: Program, solution: Solution, method: str) -> Decom
         log, data = (jnp.broadcast_to(x, (len(d.total), len(x))) for x in (solution.values.log_evidence, solution.data))
         evidence = Evidence(log[:, 0], "observed sites", (data,), log[:, 1:] if log.shape[1] > 1 else None)
         d = dataclasses.replace(d, evidence=evidence)
-    plates = {len(site.whole) - site.event + axis: name for name, axis in site.plates}
-    dims = (plates.get(axis, f"{program.request.predict}_{axis}") for axis in range(len(site.whole)))
-    labels = Labels(tuple(map(storable, dims)))
-    return jax.tree.map(lambda x: x.reshape(site.whole + x.shape[1:]), d).with_labels(labels)
+    return jax.tree.map(lambda x: x.reshape(site.whole + x.shape[1:]), d).with_labels(
+        labels if labels.dims else plate_labels(program)
+    )
 
 
 class Fitted(KeywordModel):
@@ -69,4 +68,4 @@ class Fitted(KeywordModel):
         if found.derivatives:
             steps = {name: (x := self.arguments[name]) - jax.lax.stop_gradient(x) for name in found.derivatives}
             found = found._replace(values=jax.tree.map(jnp.add, found.values, along(found.derivatives, steps)))
-        return as_decomposition(self.program, found, self.method), True
+        return as_decomposition(self.program, found, self.method, self.labels), True

@@ -1,11 +1,13 @@
 """How a NumPyro function must be called: which inputs it cannot take traced, and which ones hold its data."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 import jax
+import numpy as np
 
 from jppv._protocol import Static, as_input, nested, priors
 from . import families
@@ -19,7 +21,14 @@ Concreteness = frozenset[str]  # the keywords whose values are not traced
 def stored(inputs: Mapping[str, Any], new: Mapping[str, Any] | None, concrete: Concreteness) -> dict[str, Any]:
     """The inputs as a model keeps them, with those of the second call under "new"."""
     found = {name: as_input(name, value, concrete=name in concrete) for name, value in inputs.items()}
-    return found if new is None else found | {"new": stored(new, None, concrete)}
+    if new is None:
+        return found
+    # A list stands for an array where the fit had one.
+    new = {
+        k: np.asarray(x) if isinstance(x, list) and hasattr(inputs.get(k), "shape") and k in concrete else x
+        for k, x in new.items()
+    }
+    return found | {"new": stored(new, None, concrete)}
 
 
 class _Trials:
@@ -27,31 +36,40 @@ class _Trials:
 
     def __init__(self, fn: Callable[..., Any], inputs: Mapping[str, Any], new: Mapping[str, Any] | None) -> None:
         self.fn, self.inputs, self.new, self.concrete = fn, inputs, new, Concreteness()
+        self.ahead = set[str]()  # the sites whose `scan` ran past its data in the latest call
 
     def _call(self, request: Request, number: int, concrete: Concreteness) -> dict[str, bool]:
         found = dict[str, bool]()
 
-        def visit(statement: Statement) -> tuple[Any, None]:
+        def visit(statement: Statement) -> tuple[Any, Any]:
             if statement.observed is None:
                 return families.placeholder(statement.fn), None
             if number == FIT:  # a distribution may read its data only here
                 statement.fn.log_prob(statement.observed)
-            return None, None
+            return None, None if statement.series is None else (Static(len(statement.series)), jax.numpy.zeros(()))
 
         def trace(inputs: Mapping[str, Any]) -> None:
             messages = call(self.fn, keywords(request, inputs, number), visit, jax.random.key(0))
             found.update({name: message.get("is_observed", False) for name, message in messages.items()})
+            notes = {name: message["notes"] for name, message in messages.items() if message.get("notes")}
+            self.ahead = {name for name, (seen, steps) in notes.items() if seen.value < len(steps)}
 
-        with priors.lenient():
+        with priors.lenient(), warnings.catch_warnings(action="ignore"):  # of None where no None is meant to go
             jax.eval_shape(trace, abstract(stored(self.inputs, self.new, concrete)))
         return found
 
     def observed(self, request: Request, number: int) -> dict[str, bool]:
         """Whether each site is. It makes concrete the fewest inputs that let the call run, or raises its error."""
-        with suppress(Exception):
+        try:
             return self._call(request, number, self.concrete)
+        except Exception as error:
+            first = error
         concrete = frozenset([*self.inputs, *(self.new or ())])
-        found = self._call(request, number, concrete)
+        try:
+            found = self._call(request, number, concrete)
+        except Exception as error:
+            traced = isinstance(first, jax.errors.JAXTypeError | jax.errors.JAXIndexError | AttributeError)
+            raise (error if traced else first) from None
         for name in sorted(concrete - self.concrete):
             with suppress(Exception):
                 self._call(request, number, concrete - {name})
@@ -98,29 +116,39 @@ def settle(
 ) -> tuple[Request, Concreteness]:
     """The request with the inputs that are None in the second call, and the inputs that must be concrete.
 
-    A function that cannot do without its data keeps them. An observed site's distribution still gives the prediction.
+    A function that cannot do without its data keeps them, and so does a `scan` that runs on past them. An observed
+    site's distribution still gives the prediction.
     """
     trials = _Trials(fn, inputs, new)
     observed = [name for name, seen in trials.observed(request, FIT).items() if seen]
     if new is None:
         return request, trials.concrete
     predicted = [name for name in observed if name in (request.predict, f"{request.predict}_observed")]
-    for name in trials.observing(request, predicted) if predicted else ():
-        return request._replace(unset=(name,)), trials.concrete
+    data = (
+        tuple(name for name in data_inputs(fn, inputs) if name.partition(".")[0] not in new)
+        if observed != predicted
+        else ()
+    )
+    failure, found = None, {}
     try:
-        trials.observed(request, NEW)
+        found = trials.observed(request, NEW)
     except Exception as error:
-        # The old data may not fit the new rows.
-        with suppress(Exception):
-            unset = tuple(name for name in data_inputs(fn, inputs) if name.partition(".")[0] not in new)
-            unset = tuple(name for name in unset if name.rpartition(".")[0] not in unset)
-            trials.observed(request._replace(unset=unset), NEW)
-            return request._replace(unset=unset), trials.concrete
-        error.add_note(
+        failure = error
+    if predicted and (failure or request.predict not in trials.ahead):
+        for name in trials.observing(request, predicted):
+            return request._replace(unset=(name,), kept=tuple(x for x in data if x != name)), trials.concrete
+    if request.predict in found:
+        return request._replace(kept=data), trials.concrete
+    # The old data may not fit the new rows, or the site may exist only without them.
+    with suppress(Exception):
+        if request.predict in trials.observed(request._replace(unset=data), NEW):
+            return request._replace(unset=data), trials.concrete
+    if failure:
+        failure.add_note(
             "This came from the call with `new`. Every input that has an entry for each row must be in `new`, and the "
             "number of rows must not be taken from the observed data."
         )
-        raise
+        raise failure
     return request, trials.concrete
 
 
@@ -128,4 +156,5 @@ def data_inputs(fn: Callable[..., Any], inputs: Mapping[str, Any]) -> list[str]:
     """Those that observe a site, and that may be None."""
     trials, request = _Trials(fn, inputs, {}), Request("", (), (FIT, NEW))
     observed = [name for name, seen in trials.observed(request, FIT).items() if seen]
-    return list(trials.observing(request, observed))
+    found = list(trials.observing(request, observed))
+    return [name for name in found if name.rpartition(".")[0] not in found]

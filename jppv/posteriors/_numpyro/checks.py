@@ -31,6 +31,8 @@ class Probe(NamedTuple):
     parameters: dict[str, dict[str, tuple[Array, Array]]]  # where each is invalid, and its value
     results: dict[str, Any]  # all that an engine could read
     differs: dict[str, Array]  # of those that take the fit's value: whether they do so under another distribution
+    mispaired: dict[str, Array]  # of those with data in the second call: whether the fit's lie under another one
+    unseen: dict[str, Array]  # and whether they are other data than the fit's
 
 
 class Faults(NamedTuple):
@@ -40,6 +42,8 @@ class Faults(NamedTuple):
     outside: dict[str, Array]  # whether it rests on an index that is out of bounds
     differs: dict[str, Array]
     new_rows: dict[str, Array]
+    mispaired: dict[str, Array]
+    unseen: dict[str, Array]
 
 
 def _parameters(fn: Any) -> dict[str, tuple[Array, Array]]:
@@ -64,6 +68,9 @@ def _probe(target: Target, phase: Array) -> Probe:
     program = target.program
     takers = {site.source: site for site in program.sites if site.source and site.name in program.needed}
 
+    read = program.read if program.request.kept else ()
+    watched = {program.by_name[name].statement for name in read}
+
     def visit(step: Step) -> tuple[Any, Any]:
         site, value = step.site, step.known
         if site.is_latent:
@@ -74,9 +81,11 @@ def _probe(target: Target, phase: Array) -> Probe:
             notes["arguments"] = arguments(step, value if site.is_latent else families.placeholder(step.fn))
         if taker := takers.get(site.source or site.name):
             notes["elements"] = families.elements(step.fn, taker.walk and site.family.walk).log_prob(value)
+        if site.statement in watched and not site.is_latent:
+            notes["made of"] = [x for x in jax.tree.leaves(families.unwrapped(step.fn)) if isinstance(x, Array)]
         return value, notes
 
-    found, probe = run(program, target.inputs, visit), Probe({}, {}, {}, {})
+    found, probe = run(program, target.inputs, visit), Probe({}, {}, {}, {}, {}, {})
     for site in program.sites:
         message = found[site.name]
         if site.is_latent:
@@ -98,7 +107,19 @@ def _probe(target: Target, phase: Array) -> Probe:
         if site.source:
             old, new = (found[name]["notes"]["elements"] for name in (site.source, site.name))
             probe.differs[site.name] = old.ndim != new.ndim or ~_close(old, new[tuple(map(slice, old.shape))])
+    for name in {*read, *dict(program.informing)}:
+        old, new = found.get(program.by_name[name].statement), found[name]
+        same = old is not None and _same([old["value"]], [new["value"]])
+        if name in dict(program.informing):
+            probe.unseen[name] = jnp.logical_not(same)
+        if name in read and old is not None:
+            probe.mispaired[name] = same & ~_same(*(x["notes"].get("made of", []) for x in (old, new)))
     return probe
+
+
+def _same(first: list[Any], second: list[Any]) -> Array:
+    alike = list(map(jnp.shape, first)) == list(map(jnp.shape, second))
+    return jnp.array([alike, *map(_close, first * alike, second)]).all()
 
 
 def _impossible(site: Site, message: Any, log_prob: Array) -> tuple[Array, Array]:
@@ -132,8 +153,8 @@ def _faults(target: Target) -> tuple[Faults, dict[str, Array]]:
         parameters[name][argument] = (invalid[0] & sure, values[0])
     new_rows = {(name, rows): rows_are_new(program, target.inputs, rows) for name, rows in program.per_row}
     by_site = {name: jnp.array([x for key, x in new_rows.items() if key[0] == name]).any() for name, _ in new_rows}
-    outside, differs = jax.tree.map(jnp.any, (outside, probes.differs))
-    return Faults(parameters, outside, differs, by_site), probes.values
+    flags = jax.tree.map(jnp.any, (outside, probes.differs, by_site, probes.mispaired, probes.unseen))
+    return Faults(parameters, *flags), probes.values
 
 
 @compiled
@@ -150,6 +171,7 @@ def is_suitable(target: Target) -> Array:
 def require_suitable(target: Target) -> dict[str, np.ndarray]:
     """Raise an error that names the site, or return the two sets of latent values that were tried."""
     faults, values = jax.tree.map(np.asarray, _compiled_faults(target))
+    request = target.program.request
     for site in target.program.sites:
         name, inputs = repr(site.statement), "The inputs in `new`" if site.call == NEW else "The inputs"
         invalid = [(argument, *x) for argument, x in faults.parameters.get(site.name, {}).items() if x[0].any()]
@@ -177,8 +199,19 @@ def require_suitable(target: Target) -> dict[str, np.ndarray]:
                 f"clear that the fitted ones are meant. {advice(site)} To keep them, begin `new` with the fit's rows."
             )
         if faults.differs.get(site.name):
+            unset = "".join(f" (where `{data}` is None)" for data in request.unset[:1])
             raise ValueError(
-                f"With `new`, the site {name} has another distribution than the one that was fitted, so this is not "
-                f"the fitted model. Change a prior in `inputs`, and keep the fit's groups in place. {advice(site)}"
+                f"With `new`{unset}, the site {name} has another distribution than the one that was fitted, so this is "
+                f"not the fitted model. Keep its prior as it was, and the fit's groups in place. {advice(site)}"
+            )
+        if faults.mispaired.get(site.name):
+            raise ValueError(
+                f"The prediction is computed from the site {name}, whose distribution `new` changes while its data "
+                f"stay the fit's. In `new`, set `{request.kept[0]}` to None to have it drawn, or give its values."
+            )
+        if faults.unseen.get(site.name):
+            raise ValueError(
+                f"The data that `new` gives the site {name} bear on {dict(target.program.informing)[site.name]!r}, "
+                "which would be drawn without regard to them. Put those data among the fit's instead."
             )
     return values

@@ -58,6 +58,11 @@ def describe(fn: Any) -> Family:
     )
 
 
+def describe_observed(fn: Any) -> Family:
+    """As much as matters of one that is not drawn."""
+    return Family(type(base := unwrapped(fn)).__name__, event=base.event_shape, walk=type(base) in _WALKS)
+
+
 def _works(method: Callable[..., Any], *arguments: Any) -> bool:
     try:
         jax.eval_shape(lambda: jax.tree.leaves(method(*arguments)))

@@ -49,7 +49,17 @@ def join(
     fresh, sites, unmatched = set(_fresh(fit, depends, second)), list(fit.sites), {}
     for site in second:
         old = fit.by_statement.get((FIT, site.statement))
-        if old is None or old.name not in fitted or not site.is_latent or old.lead or site.lead or old.name in fresh:
+        # Where one multivariate normal covers all the rows, as a Gaussian process does, its data bear on new ones.
+        tied = old is not None and old.kind == "observed" and old.family.walk and old.whole == old.family.event
+        tied = tied and old.whole != site.whole  # type: ignore[union-attr]
+        if (
+            old is None
+            or not (tied or old.name in fitted)
+            or not site.is_latent
+            or old.lead
+            or site.lead
+            or old.name in fresh
+        ):
             sites.append(site)
             continue
         shapes = f"The site {old.name!r} has the shape {old.whole} in the fit, and {site.whole} with `new`"
@@ -57,7 +67,10 @@ def join(
         if site.whole == old.whole:
             site = replace(site, kind="shared", source=old.name)
         elif len(site.whole) != len(old.whole) or any(np.less(site.whole, old.whole)):
-            unmatched[site.name] = f"{shapes}, so its elements cannot be matched to the fitted ones. {advice(site)}"
+            unmatched[site.name] = (
+                f"{shapes}, so its elements cannot be matched to the fit's. Keep all of those in the call, and put "
+                f"any new ones after them. {advice(site)}"
+            )
         elif walk and not (site.family.walk and site.family.event[1:] == old.family.event[1:]):
             unmatched[site.name] = (
                 f"{shapes}, and a longer {site.family.name} does not continue a shorter one. Give the new elements a "
@@ -88,7 +101,7 @@ def _lengths(before: Any, after: Any) -> list[tuple[int, int]]:
 def per_row(script: Script, inputs: Mapping[str, Any], sites: list[Site]) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Those of these sites that have an element for each row, each with the inputs in `new` that hold the rows.
 
-    A site has if one more row in the inputs makes it longer. Where the function fixes the number of rows, it has if it
+    A site has if twice the rows in the inputs make it longer. Where the function fixes the number of rows, it has if it
     is as long as they are in both calls, and lies in no other plate.
     """
     old, new = (_leaves(keywords(script.request, inputs, number)) for number in (FIT, NEW))
@@ -101,7 +114,7 @@ def per_row(script: Script, inputs: Mapping[str, Any], sites: list[Site]) -> Ite
         axes = {name: pairs.index(pair) for name, pairs in lengths.items() if pair in pairs}
         counts = [name for name, x in new.items() if type(x) is int and (old.get(name), x) == pair]
         for bumped in dict.fromkeys([(), *zip(counts), tuple(counts)]):
-            if shapes := _with_another_row(script, inputs, axes, bumped):
+            if shapes := _with_rows_twice(script, inputs, axes, bumped):
                 grows = [site for site in (*outcomes, *sites) if shapes.get(site.statement) != site.whole]
                 break
         else:
@@ -113,15 +126,15 @@ def per_row(script: Script, inputs: Mapping[str, Any], sites: list[Site]) -> Ite
             yield from ((site.name, tuple(name for name in changed if name in axes)) for site in sites if site in grows)
 
 
-def _with_another_row(script: Script, inputs: Any, axes: dict[str, int], bumped: tuple[str, ...]) -> dict[str, Any]:
+def _with_rows_twice(script: Script, inputs: Any, axes: dict[str, int], bumped: tuple[str, ...]) -> dict[str, Any]:
     """Each statement's shape in the second call, or nothing if the function fails."""
     shapes = dict[str, Any]()
 
     def longer(path: Any, x: Any) -> Any:
         if (name := jax.tree_util.keystr(path, simple=True, separator=".")) not in axes:
-            return x + 1 if name in bumped else x
+            return 2 * x if name in bumped else x
         x = np.asarray(x) if isinstance(x, list) else x
-        return x.take(np.minimum(np.arange((length := x.shape[axes[name]]) + 1), length - 1), axis=axes[name])
+        return x.take(np.tile(np.arange(x.shape[axes[name]]), 2), axis=axes[name])
 
     def visit(statement: Any) -> tuple[Any, Any]:
         value = families.placeholder(statement.fn) if statement.observed is None else None

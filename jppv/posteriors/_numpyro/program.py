@@ -26,6 +26,7 @@ class Request(NamedTuple):
     calls: tuple[int, ...] = (FIT,)
     fresh: tuple[str, ...] = ()
     unset: tuple[str, ...] = ()  # the inputs that are None in the second call
+    kept: tuple[str, ...] = ()  # those that hold the fit's data there too, since `new` does not name them
 
 
 class Role(IntEnum):
@@ -129,6 +130,8 @@ class Program(Script):
     graph: Graph
     observations: int | None  # the length of the data, if they have one
     per_row: tuple[tuple[str, tuple[str, ...]], ...]  # fitted sites with an element for each row, and the rows' inputs
+    read: tuple[str, ...]  # the sites of the second call whose data Y or a variable is computed from
+    informing: tuple[tuple[str, str], ...]  # its sites with data, each with a newly drawn one that lies behind it
 
     def __hash__(self) -> int:
         return hash((self.fn, self.request))

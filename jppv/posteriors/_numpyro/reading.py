@@ -165,8 +165,32 @@ def _program(fn: Callable[..., Any], request: Request, structure: Any, shapes: t
     for name in (name for name in unmatched if name in needed or name == predicted.name):
         raise ValueError(unmatched[name])
 
+    old = script.by_name.get(predicted.statement, predicted)
+    if (
+        request.unset
+        and old.kind == "observed"
+        and by_moments
+        and predicted.name in behind
+        and predicted.whole[:1] > old.whole[:1]
+    ):
+        raise ValueError(
+            f"The site {old.name!r} depends on its own past, so with `{request.unset[0]}` as None the series would be "
+            "drawn again from its start. For a forecast, put the `scan` under `handlers.condition`. For such a new "
+            f"series, set `{request.unset[0]}` to None in `new`."
+        )
+
     sites = _with_roles(script, depends, fitted, held, needed)
     taken = [site for site in sites if site.source in held | behind]
+    given = [site for site in sites if site.kind == "given" and site.name != predicted.name]
+    drawn = {site.name: site.statement for site in sites if site.call == NEW and site.is_latent and site.name in needed}
+    # As many new rows as old ones leave the shape of a multivariate normal over them as it was.
+    tied = [replace(predicted, source=old.name)] * (
+        old.kind == "observed"
+        and old.family.walk
+        and old.whole == old.family.event == predicted.whole
+        and predicted.is_latent
+        and old.name not in request.fresh
+    )
     lengths = {site.whole[0] for site in observed if len(site.whole) > site.event}
     return Program(
         fn,
@@ -179,7 +203,13 @@ def _program(fn: Callable[..., Any], request: Request, structure: Any, shapes: t
         by_moments=by_moments,
         graph=_graph(sites, outcome, mean & script.by_name.keys(), zip((name for name, _ in request.groups), members)),
         observations=lengths.pop() if len(lengths) == 1 else None,
-        per_row=tuple(joining.per_row(script, inputs, [site for site in taken if site.whole])) if taken else (),
+        per_row=tuple(joining.per_row(script, inputs, [site for site in taken + tied if site.whole]))
+        if taken + tied
+        else (),
+        read=tuple(site.name for site in given if Outside("data", site.statement) in held | behind),
+        informing=tuple(
+            (site.name, drawn[x]) for site in given for x in sorted(depends.behind([site.name]) & {*drawn})
+        ),
     )
 
 

@@ -20,7 +20,7 @@ def survey(fn: Callable[..., Any], request: Request, inputs: Mapping[str, Any], 
     def visit(statement: Statement) -> tuple[Any, Any]:
         given, address = statement.fn, statement.address
         unseen = statement.observed is None or statement.series is not None
-        family = families.describe(given) if unseen else families.Family(type(families.unwrapped(given)).__name__)
+        family = families.describe(given) if unseen else families.describe_observed(given)
         element = family.event
         if unseen and families.has_coordinates(given):
             element = tuple(families.bijection(given).inverse_shape(element))
