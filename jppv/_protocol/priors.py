@@ -86,13 +86,14 @@ def parts(prior: Any) -> Iterator[Any]:
         yield from parts(part)
 
 
-def _is(prior: Any, *families: str) -> bool:
-    return isinstance(prior, tuple(getattr(sys.modules["numpyro.distributions"], name) for name in families))
+def is_a(prior: Any, *families: str) -> bool:
+    """Whether it is of one of NumPyro's families, by name: an accelerator's image may have a release that lacks one."""
+    return any(kind.__name__ in families and kind.__module__.startswith("numpyro.") for kind in type(prior).__mro__)
 
 
 def is_censored(prior: Any) -> bool:
     """Whether its `log_prob` is the likelihood of a censored observation."""
-    return _is(prior, "LeftCensoredDistribution", "RightCensoredDistribution", "IntervalCensoredDistribution")
+    return is_a(prior, "LeftCensoredDistribution", "RightCensoredDistribution", "IntervalCensoredDistribution")
 
 
 def lacks_density(prior: Any) -> str | None:
@@ -101,7 +102,7 @@ def lacks_density(prior: Any) -> str | None:
     if any(map(is_censored, every)):
         return "is censored, so its `log_prob` is a likelihood and no density. Truncate it instead"
     discrete = [part.support is not None and part.support.is_discrete for part in every]
-    if not all(discrete) and (any(discrete) or any(_is(part, "HurdleProbs", "Delta") for part in every)):
+    if not all(discrete) and (any(discrete) or any(is_a(part, "HurdleProbs", "Delta") for part in every)):
         return (
             "puts a probability on a single value, so it has no density. Give the choice of that value a Bernoulli "
             "site in a NumPyro model, or a `ModelAverage`; for a fixed value, use `numpyro.deterministic`"

@@ -16,7 +16,6 @@ from .families import MIXTURES, UNAVAILABLE, unwrapped
 
 Moments = tuple[Array, Array]
 _TRUNCATED = (dist.LeftTruncatedDistribution, dist.RightTruncatedDistribution, dist.TwoSidedTruncatedDistribution)
-_TRUNCATED_GAMMA = (dist.LeftTruncatedGamma, dist.RightTruncatedGamma, dist.TwoSidedTruncatedGamma)
 _SYMMETRIC = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic, dist.SoftLaplace)
 # Their `mean` is a direction, or the Cholesky factor of another distribution's mean.
 _OTHER_MEANS = (dist.ProjectedNormal, dist.SineBivariateVonMises, dist.SineSkewed, dist.InverseWishartCholesky)
@@ -49,13 +48,13 @@ def _moments(fn: Any) -> Moments:
         return _of_mixture(fn.probs, jnp.arange(fn.probs.shape[-1]), 0, -1)
     if isinstance(fn, MIXTURES):
         return _of_components(fn)
-    if isinstance(fn, dist.ZeroInflatedProbs | dist.HurdleProbs):
+    if priors.is_a(fn, "ZeroInflatedProbs", "HurdleProbs"):
         return _with_zeros(fn)
     if priors.is_censored(fn) and not fn.event_shape:  # censoring changes the density, and not the draws
         return moments(fn.base_dist)
     if isinstance(fn, _TRUNCATED):
         return truncated.moments(*_within(fn.base_dist, getattr(fn, "low", -np.inf), getattr(fn, "high", np.inf)))
-    if isinstance(fn, _TRUNCATED_GAMMA):
+    if priors.is_a(fn, "LeftTruncatedGamma", "RightTruncatedGamma", "TwoSidedTruncatedGamma"):
         return _of_truncated_gamma(fn.base_dist, getattr(fn, "low", 0.0), getattr(fn, "high", np.inf))
     if isinstance(fn, dist.FoldedDistribution):
         nodes, weights = truncated.joined(_within(fn.base_dist, -np.inf, 0), _within(fn.base_dist, 0, np.inf))
@@ -87,7 +86,7 @@ def _of_components(fn: Any) -> Moments:
 
 def _with_zeros(fn: Any) -> Moments:
     (mean, variance), weight = moments(fn.base_dist), 1 - fn.gate
-    if isinstance(fn, dist.HurdleProbs) and fn.support.is_discrete:
+    if priors.is_a(fn, "HurdleProbs") and fn.support.is_discrete:
         weight /= -jnp.expm1(fn.base_dist.log_prob(jnp.zeros((), int)))
     return weight * mean, weight * (variance + (1 - weight) * mean**2)
 
