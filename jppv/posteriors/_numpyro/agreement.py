@@ -15,9 +15,10 @@ from numpyro.infer.util import compute_log_probs
 from jppv._base.interrupts import thread_pool
 from jppv._execute import call_staged
 from .calls import keywords
-from .density import Point, Target, join
+from .density import Target
 from .flow import compiled
 from .program import FIT, Program, Role, Site
+from .visitor import Point, join
 
 _ERRORS = 8  # standard errors, and
 _GAP = 0.1  # a share of the standard deviation or of the variance, by both of which a moment must be out

@@ -50,7 +50,13 @@ def _sites_of(script: Script, name: str) -> tuple[str, ...]:
         raise unknown("site in `variables`:", name, sites)
     if (site := sites[name]).kind in ("observed", "given"):
         raise ValueError(f"`variables` names the observed site {name!r}. Everything is already given the data.")
-    return tuple(filter(None, [site.source, site.kind != "shared" and site.name]))  # type: ignore[list-item]
+    return ((site.source,) if site.source else ()) + ((site.name,) if site.kind != "shared" else ())
+
+
+def _may_see_ahead(observed: Site, site: Site) -> bool:
+    """Unless it is in the same `scan` as the site, and ends with the site's fitted steps."""
+    assert observed.address is not None and site.address is not None and site.lead is not None
+    return observed.address[0] != site.address[0] or not observed.stepwise or observed.whole[:1] > site.lead[:1]
 
 
 def _fitted(script: Script, depends: Dependence) -> set[Any]:
@@ -60,8 +66,7 @@ def _fitted(script: Script, depends: Dependence) -> set[Any]:
     found = depends.behind(observed, stops=ahead)
     latent = [name for name in found if name in script.by_name and script.by_name[name].is_latent]
     for name, site in ahead.items():
-        later = [other for other, seen in observed.items() if seen.address[0] != site.address[0] or not seen.stepwise]  # type: ignore[index]
-        later += [other for other, seen in observed.items() if seen.whole[:1] > site.lead[:1]]  # type: ignore[index]
+        later = [other for other, seen in observed.items() if _may_see_ahead(seen, site)]
         if name in depends.behind([*latent, *later]):
             found |= {name, *depends.behind([name])}
     return found
@@ -136,6 +141,33 @@ def _script(fn: Callable[..., Any], request: Request, inputs: Mapping[str, Any])
     return joining.join(fit, depends, _fitted(fit, depends), survey(fn, request, inputs, NEW))
 
 
+def _require_uncertain(script: Script, behind: set[Any]) -> None:
+    """Raise if all that lies behind the prediction is data."""
+    data = sorted(x.name for x in behind if isinstance(x, Outside) and x.kind == "data")
+    if data and not any(site.is_latent and site.name in behind for site in script.sites):
+        raise ValueError(
+            f"{script.request.predict!r} is computed from the data of the site {data[0]!r} alone. To have that site "
+            "drawn, set the input that observes it to None in `new`."
+        )
+
+
+def _require_kept_past(request: Request, old: Site, predicted: Site) -> None:
+    """For a series that feeds on itself: raise if it is longer now, and has lost its data by default."""
+    if request.unset and old.kind == "observed" and predicted.whole[:1] > old.whole[:1]:
+        raise ValueError(
+            f"The site {old.name!r} depends on its own past, so with `{request.unset[0]}` as None the series would be "
+            "drawn again from its start. For a forecast, put the `scan` under `handlers.condition`. For such a new "
+            f"series, set `{request.unset[0]}` to None in `new`."
+        )
+
+
+def _tied(request: Request, old: Site, predicted: Site) -> list[Site]:
+    """As many new rows as old ones leave the shape of a multivariate normal over them as it was."""
+    alike = old.kind == "observed" and old.family.walk and old.whole == old.family.event == predicted.whole
+    tied = alike and predicted.is_latent and old.name not in request.fresh
+    return [replace(predicted, source=old.name)] if tied else []
+
+
 @lru_cache(maxsize=256)
 def _program(fn: Callable[..., Any], request: Request, structure: Any, shapes: tuple[Any, ...]) -> Program:
     script, unmatched = _script(fn, request, inputs := structure.unflatten(shapes))
@@ -152,13 +184,7 @@ def _program(fn: Callable[..., Any], request: Request, structure: Any, shapes: t
     else:
         mean = set(outcome)
         behind = mean | depends.behind(mean)
-    if (data := sorted(x.name for x in behind if isinstance(x, Outside) and x.kind == "data")) and not any(
-        site.is_latent and site.name in behind for site in script.sites
-    ):
-        raise ValueError(
-            f"{request.predict!r} is computed from the data of the site {data[0]!r} alone. To have that site drawn, "
-            "set the input that observes it to None in `new`."
-        )
+    _require_uncertain(script, behind)
     observed = [site for site in script.sites if site.kind == "observed"]
     needed = fitted | held | behind
     _require_declared(script, depends, {*needed, predicted.name, *(site.name for site in observed)})
@@ -166,31 +192,14 @@ def _program(fn: Callable[..., Any], request: Request, structure: Any, shapes: t
         raise ValueError(unmatched[name])
 
     old = script.by_name.get(predicted.statement, predicted)
-    if (
-        request.unset
-        and old.kind == "observed"
-        and by_moments
-        and predicted.name in behind
-        and predicted.whole[:1] > old.whole[:1]
-    ):
-        raise ValueError(
-            f"The site {old.name!r} depends on its own past, so with `{request.unset[0]}` as None the series would be "
-            "drawn again from its start. For a forecast, put the `scan` under `handlers.condition`. For such a new "
-            f"series, set `{request.unset[0]}` to None in `new`."
-        )
+    if by_moments and predicted.name in behind:
+        _require_kept_past(request, old, predicted)
 
     sites = _with_roles(script, depends, fitted, held, needed)
     taken = [site for site in sites if site.source in held | behind]
     given = [site for site in sites if site.kind == "given" and site.name != predicted.name]
     drawn = {site.name: site.statement for site in sites if site.call == NEW and site.is_latent and site.name in needed}
-    # As many new rows as old ones leave the shape of a multivariate normal over them as it was.
-    tied = [replace(predicted, source=old.name)] * (
-        old.kind == "observed"
-        and old.family.walk
-        and old.whole == old.family.event == predicted.whole
-        and predicted.is_latent
-        and old.name not in request.fresh
-    )
+    carried = [*taken, *_tied(request, old, predicted)]
     lengths = {site.whole[0] for site in observed if len(site.whole) > site.event}
     return Program(
         fn,
@@ -203,9 +212,7 @@ def _program(fn: Callable[..., Any], request: Request, structure: Any, shapes: t
         by_moments=by_moments,
         graph=_graph(sites, outcome, mean & script.by_name.keys(), zip((name for name, _ in request.groups), members)),
         observations=lengths.pop() if len(lengths) == 1 else None,
-        per_row=tuple(joining.per_row(script, inputs, [site for site in taken + tied if site.whole]))
-        if taken + tied
-        else (),
+        per_row=tuple(joining.per_row(script, inputs, [site for site in carried if site.whole])) if carried else (),
         read=tuple(site.name for site in given if Outside("data", site.statement) in held | behind),
         informing=tuple(
             (site.name, drawn[x]) for site in given for x in sorted(depends.behind([site.name]) & {*drawn})

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .density import Point, Target
+from .density import Target
 from .program import Role
+from .visitor import Point
 
 
 def candidates(target: Target, key: Array, count: int, role: Role) -> tuple[Point, Array, Any]:
