@@ -1,5 +1,6 @@
 """Refusal of results that cannot be had, or cannot fit."""
 
+import os
 from typing import Any
 
 MAX_VARIABLES = 20  # for anything that lists all K 2^(K-1) terms
@@ -28,3 +29,8 @@ def require_listable(k: int, mend: str) -> None:
     """Raise unless the terms of `k` variables can be listed."""
     if k > MAX_VARIABLES:
         raise TooLargeError(f"{k} variables have {k} x 2^{k - 1} terms; the limit is {MAX_VARIABLES} variables. {mend}")
+
+
+def cores() -> int:
+    """How many threads to spread work over: one for each core that this process may use, up to 16."""
+    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 16)

@@ -13,7 +13,7 @@ STARTERS = Path(__file__).with_name("starters")
 _OTHERS = {
     "ModelAverage": "An average of models, which a Python function of your own builds.",
     "from_numpyro": "A NumPyro model of your own, in a Python file.",
-    "from_draws": "Draws from Stan, PyMC or any other sampler, in ArviZ's NetCDF.",
+    "from_draws": "Draws from Stan, PyMC or any other sampler, in CmdStan's CSV or ArviZ's files.",
 }
 
 

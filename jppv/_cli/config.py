@@ -128,8 +128,10 @@ def _from_python(path: Path, config: dict[str, Any], file: Path | None) -> Built
 
 def _from_draws(path: Path, config: dict[str, Any], file: Path | None) -> Built:
     only(config["data"], "[data]", ["file"], [] if file else ["file"])
-    only(config["inputs"], "[inputs]", ["variables", "mean", "sd", "variance", "weights", "own"], ["variables", "mean"])
-    return jppv.from_draws(file or path.parent / str(config["data"]["file"]), **config["inputs"]), []
+    keys = ["variables", "mean", "sd", "variance", "weights", "own", "chains"]
+    only(config["inputs"], "[inputs]", keys, keys[:2])
+    files = [file] if file else [path.parent / str(name) for name in np.ravel(config["data"]["file"])]
+    return jppv.from_draws(files, **config["inputs"]), []
 
 
 def load(path: Path, file: Path | None = None, new: Path | None = None) -> Config:

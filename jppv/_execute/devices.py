@@ -1,6 +1,5 @@
 """The devices that a job runs on. With several, one sharded call gives each a chunk of its own."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,11 +9,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jppv_kernels.pointwise import current_device, memory_of, zeros
+from jppv._base.limits import cores
+from jppv_kernels.platforms import current_device, memory_of
+from jppv_kernels.pointwise import zeros
 
 _CPU_CHUNK_BYTES = 2**22  # a CPU's chunk should still be in the cache when it is copied out
 _CHUNKS_IN_MEMORY = 256  # an accelerator's need only hide the launch latency
-_MOST_THREADS = 16
 _EACH, _ALL = PartitionSpec("device"), PartitionSpec()
 
 _zeros = jax.jit(zeros, static_argnums=0)
@@ -42,8 +42,7 @@ class Devices:
         """How many calls to keep in flight. On an accelerator one computes while the others copy."""
         if self.platform != "cpu":
             return 3
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return -(-min(cores, _MOST_THREADS) // len(self))
+        return -(-cores() // len(self))
 
     def chunk_bytes(self) -> int:
         """How much one call should move to and from each device."""

@@ -15,8 +15,11 @@ from jppv._base.precision import computing_in, in_transform, is_float, unshared
 from jppv._protocol import ONE_POINT, Context, Model, Varying, inputs_of, is_valid, position_name, substitute, validate
 from jppv._protocol.abilities import CallsUserCode, HasEvidence, HasFutureData, has, needs_fit
 from jppv._result import Decomposition
+from jppv_kernels.platforms import target
 from jppv_kernels.pointwise import map_points, on_axes
 from .staging import pin
+
+_MOST_COLUMNS = 448  # the terms of seven variables
 
 
 def batched_inputs(model: Model) -> Varying:
@@ -91,6 +94,13 @@ def nan_unless[Tree](valid: Array, d: Tree) -> Tree:
     """NaN wherever the inputs were invalid. A factor, unlike a selection, spoils the derivatives there too."""
     factor = jnp.where(valid, 1, jnp.nan).astype(jax.tree.leaves(d)[0].dtype)
     return jax.tree.map(lambda x: x * factor.reshape(factor.shape + (1,) * (x.ndim - factor.ndim)), d)
+
+
+def for_device(d: Decomposition) -> Decomposition:
+    """On an accelerator, with each column an array of its own, so that neighbouring threads write side by side."""
+    if not target().accelerator or sum(x.shape[-1] for x in d.parts) > _MOST_COLUMNS:
+        return d
+    return dataclasses.replace(d, parts=tuple(x[..., i, None] for x in d.parts for i in range(x.shape[-1])))
 
 
 def pinned(model: Model, dtype: np.dtype) -> Model:

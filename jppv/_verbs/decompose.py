@@ -12,6 +12,7 @@ from jppv._base.precision import computing_in, eager_dtype, in_transform, traced
 from jppv._execute import compiled_evaluate, evaluate, example, fail, nan_unless, over_batch, prepare
 from jppv._protocol import Model, inputs_of, require_model, substitute
 from jppv._result import Decomposition
+from jppv_kernels.platforms import tracing_for
 
 
 @partial(jax.jit, static_argnums=2)
@@ -35,7 +36,8 @@ def decompose(model: Model, *, key: Array | None = None) -> Decomposition:
     require_model(model)
     if in_transform():
         dtype = traced_dtype(jax.tree.leaves(model))
-        return _traced(unshared(prepare(model, key, dtype)[0]), key, dtype)
+        with tracing_for(jax.tree.leaves(model)):
+            return _traced(unshared(prepare(model, key, dtype)[0]), key, dtype)
     ready = prepare(model, key, dtype := eager_dtype())[0]
     batched = inputs_of(ready).batch_shapes() if any(getattr(x, "ndim", 0) for x in jax.tree.leaves(ready)) else {}
     if batched and ready.noise not in batched:

@@ -1,7 +1,6 @@
 """The verb `over_grid`."""
 
 import dataclasses
-from contextlib import nullcontext
 from functools import partial
 from math import prod
 from typing import Any
@@ -13,11 +12,12 @@ from jax import Array
 
 from jppv._base.limits import require_memory
 from jppv._base.precision import computing_in, eager_dtype, in_transform, traced_dtype, unshared
-from jppv._execute import evaluate, nan_unless, prepare
+from jppv._execute import evaluate, for_device, nan_unless, prepare
 from jppv._protocol import Model, require_model, substitute
 from jppv._result import ZERO, Decomposition, Dense, all_columns
 from jppv._sweep.grid import Grid, read_grid, require_alike
-from jppv_kernels.pointwise import Axes, Shape, current_device, map_points
+from jppv_kernels.platforms import current_device, target, tracing_for
+from jppv_kernels.pointwise import Axes, Shape, map_points
 
 
 @partial(jax.jit, static_argnums=(3, 4, 5, 6))
@@ -26,7 +26,7 @@ def _map(
 ) -> tuple[Decomposition, Array]:
     def point(fixed: tuple[Model, Any], *values: Array) -> tuple[Decomposition, Array]:
         d, valid = evaluate(substitute(fixed[0], dict(zip(names, values))), fixed[1], dtype)
-        return nan_unless(valid, d), valid.all()
+        return nan_unless(valid, for_device(d)), valid.all()
 
     return map_points(point, (model, key), arrays, axes, shape)
 
@@ -57,15 +57,16 @@ def over_grid(model: Model, grid: Any, *, key: Array | None = None) -> Decomposi
     traced = in_transform()
     points = read_grid(model, grid).loaded()
     varying = points.varying
-    dtype = traced_dtype(jax.tree.leaves((model, varying.arrays))) if traced else eager_dtype()
+    leaves = jax.tree.leaves((model, varying.arrays))
+    dtype = traced_dtype(leaves) if traced else eager_dtype()
     found = []
-    with nullcontext() if traced else computing_in(dtype):
+    with tracing_for(leaves) if traced else computing_in(dtype):
         for picks, case in points.cases(model):
             ready, over = prepare(case, key, dtype, varying)
             arguments = unshared((ready, key, over.arrays))
             static = (over.names, over.axes, varying.shape, dtype)
             size = sum(x.size for x in jax.tree.leaves(_map.eval_shape(*arguments, *static)))
-            if not traced or current_device().platform == "cpu":  # under a trace, an accelerator may hold only a shard
+            if not traced or not target().accelerator:  # under a trace, an accelerator may hold only a shard
                 size *= prod(points.shape) // prod(varying.shape) * dtype.itemsize
                 require_memory(size, "This grid", "Use fewer points, or jppv.sweep with `output`.", current_device())
             d, valid = _map(*arguments, *static)

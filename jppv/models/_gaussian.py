@@ -10,10 +10,10 @@ from jppv._base.names import distinct_names
 from jppv._protocol.domains import REAL
 from jppv._result import Halved, Layout
 from jppv.extend import Captions, Context, Dense, Input, Model, Outcome, input_field
+from jppv_kernels.arrays import matmul
 from jppv_kernels.gaussian_block import from_covariance
 from jppv_kernels.gaussian_scalar import scalar_terms
 from jppv_kernels.semidefinite import is_covariance
-from jppv_kernels.whiten import matmul
 from ._blocks import (
     ILL_CONDITIONED,
     MOST_ROUNDING,

@@ -12,9 +12,9 @@ from jppv._base.labels import by_rows, in_order
 from jppv._base.names import distinct_names
 from jppv._protocol.domains import NON_NEGATIVE, REAL
 from jppv.extend import Captions, Context, Dense, Input, Model, Outcome, input_field
+from jppv_kernels.arrays import matmul
 from jppv_kernels.gaussian_block import bases, block_terms, from_covariance
 from jppv_kernels.semidefinite import is_covariance
-from jppv_kernels.whiten import matmul
 from ._blocks import (
     ILL_CONDITIONED,
     MOST_ROUNDING,

@@ -10,9 +10,9 @@ from jppv._base.labels import by_rows, in_order, index_of
 from jppv._base.names import distinct_names, require_keys
 from jppv._protocol.domains import POSITIVE, REAL, SPREAD, as_numbers
 from jppv.extend import Captions, Context, Dense, Evidence, Input, Model, Outcome, input_field
+from jppv_kernels.arrays import matmul
 from jppv_kernels.gaussian_block import bases, block_terms
 from jppv_kernels.linear_mixed import linear_mixed
-from jppv_kernels.whiten import matmul
 from ._blocks import block_sizes, require_room
 
 

@@ -16,8 +16,9 @@ from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import Float
 
+from .arrays import matmul
 from .ratios import average
-from .whiten import factorise, matmul, negligible, whiten
+from .whiten import factorise, negligible, whiten
 
 _JITTER = 16  # roundings
 

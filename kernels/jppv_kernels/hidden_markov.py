@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from .arrays import matmul
 from .ratios import average
-from .whiten import matmul
 
 
 def histories(

@@ -7,8 +7,9 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
+from .arrays import matmul
 from .evidence import LOG_2PI
-from .whiten import matmul, negligible, whiten
+from .whiten import negligible, whiten
 
 
 class Posterior(NamedTuple):

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from .arrays import matmul
 from .ratios import average
-from .whiten import matmul
 
 MAX_DENSE = 200  # coordinates; beyond these the metric is diagonal
 _CENTRINGS = (1, 0.75, 0.5, 0.25, 0)

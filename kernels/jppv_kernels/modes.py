@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from .whiten import matmul
+from .arrays import matmul
 
 _STEPS = 200
 _LENGTHS = (0, *(4.0**k for k in range(-6, 4)))

@@ -11,28 +11,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Jaxpr, Literal, subjaxprs
 
+from .platforms import target
+
 Axes = tuple[int, ...]
 Shape = tuple[int, ...]
 
 # Numbers in a tile's largest intermediate array. On a CPU the intermediates should stay in the L2 cache; elsewhere
 # they need only fit in memory, of which each number gets this many bytes.
 _CPU_TILE = 2**14
-_BYTES_PER_NUMBER = 1024
-_UNREPORTED_MEMORY = 2**33
+_BYTES_PER_NUMBER = 256
 _LAPACK = {"cholesky", "eig", "eigh", "geqrf", "householder_product", "lu", "qr", "schur", "svd", "triangular_solve"}
 _MAPPED = -1  # marks what depends on a mapped array, even one with no axis
 LANES = 32  # fewer points than this leave a CPU's vector units idle
-
-
-def current_device() -> Any:
-    """The device that JAX computes on unless it is told otherwise."""
-    chosen = jax.default_device.value
-    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
-
-
-def memory_of(device: Any) -> int:
-    """The bytes that JAX may use on an accelerator, rounded down to a power of two so that like devices agree."""
-    return 1 << (device.memory_stats() or {}).get("bytes_limit", _UNREPORTED_MEMORY).bit_length() - 1
 
 
 def box(shape: Shape, points: int) -> Shape:
@@ -172,8 +162,8 @@ class Pointwise:
 
     def tile_points(self) -> int:
         """How many points to take at a time."""
-        device = current_device()
-        points = (_CPU_TILE if device.platform == "cpu" else memory_of(device) // _BYTES_PER_NUMBER) // self.scratch
+        accelerator, memory = target()
+        points = (memory // _BYTES_PER_NUMBER if accelerator else _CPU_TILE) // self.scratch
         return max(points // LANES * LANES, min(LANES, 2**22 // self.scratch), 1)
 
     def unflatten(self, leaves: Iterable[Any]) -> Any:
@@ -233,7 +223,7 @@ def map_points(
     program = Pointwise(fn, fixed, mapped, axes)
     # On an accelerator, tiles only bound the scratch memory, which is pointless if the result is larger still.
     result = sum(x.size for x in program.shapes(shape))
-    whole = current_device().platform != "cpu" and program.scratch * prod(shape) <= result
+    whole = target().accelerator and program.scratch * prod(shape) <= result
     block = shape if whole and not tile else box(shape, tile or program.tile_points())
     leaves = program.run(shape, block, program.share(program.constants, fixed), mapped)
     return program.unflatten(points_first(x, along, shape) for x, along in zip(leaves, program.out_axes))

@@ -18,10 +18,10 @@ from jax.lax import stop_gradient
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
+from .arrays import matmul
 from .closures import hoisted
 from .modes import Modes
 from .ratios import average
-from .whiten import matmul
 
 # By dimension: the nodes on an axis, and in standard deviations their reach and where their spacing starts to grow.
 _RULES = {1: (1024, 400, 2), 2: (112, 50, 2), 3: (44, 20, 2.5), 4: (20, 11, 2.5)}

@@ -4,9 +4,14 @@ The quotient rule subtracts two nearly equal numbers whenever the data swamp the
 in float32 leaves no correct digit. Each rule here has that subtraction done on paper.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+
+from .arrays import namespace
 
 Pair = tuple[Array, Array]
 
@@ -85,13 +90,19 @@ def _pooled_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tupl
     return value, p / size * dtotal - value / size * dcount + by_n * dn + p * n / size * dybar + by_p * dp
 
 
-@jax.custom_jvp
-def average(moment: Array, weight: Array) -> Array:
+def average(moment: Any, weight: Any) -> Any:
     """`moment / weight`, and 0 without weight. Its derivative does not square a weight, which may be tiny."""
-    return moment / jnp.where(weight > 0, weight, jnp.inf)
+    return _over(moment, weight) if namespace(moment, weight) is np else _average(moment, weight)
 
 
-@average.defjvp
+def _over(moment: Any, weight: Any) -> Any:
+    return moment / namespace(moment, weight).where(weight > 0, weight, np.inf)
+
+
+_average = jax.custom_jvp(_over)
+
+
+@_average.defjvp
 def _average_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    value = average(*primals)
-    return value, (tangents[0] - value * tangents[1]) / jnp.where(primals[1] > 0, primals[1], jnp.inf)
+    value = _average(*primals)
+    return value, _over(tangents[0] - value * tangents[1], primals[1])

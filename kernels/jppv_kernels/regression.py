@@ -1,303 +1,272 @@
-"""The variance that each of several subsets explains, by cross-fitted least squares on one shared dictionary.
+"""The variance that each of several subsets explains, by cross-fitted least squares on one shared `dictionary`.
 
-The dictionary holds every element, what each vector makes with another variable, and products of functions of a few
-coordinates (`basis`). Its Gram matrix is formed once for each fold, and a subset takes the rows that it may use. Each
-subset also gets a curve in its own linear index, which is the whole answer for a generalised linear model.
+A subset that needs it also gets a curve in its own linear index, the whole answer for a generalised linear model.
 
 Residuals are too small in sample and too large out of it, by amounts in a known ratio. Their weighted geometric mean
 is free of both, so the dictionary can be rich. What it still misses is looked for in a fine grid of cells, and among
 many coordinates by `completeness`.
 """
 
-from collections.abc import Callable, Sequence
-from functools import cache, partial, reduce
-from itertools import permutations
-from operator import mul, or_
+from collections.abc import Sequence
+from functools import partial, reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.lax import stop_gradient
 from jaxtyping import Float
 
 from . import basis, completeness
+from .arrays import each, held, matmul, namespace, segment_sums, switch
+from .cholesky import inverse_root
+from .dictionary import FOLDS, Design, Dictionary, Elements, design_for, least_squares, ridged
 from .estimate import BLOCKS, Estimate, beyond_noise, stderr, weighted_mean
 from .ratios import average
-from .whiten import inverse_root, matmul
 
-FOLDS = 4
 _IN_SAMPLE = FOLDS / (2 * FOLDS - 1)  # the weight at which the two biases cancel
-_LEVELS = (0, 0.15, 0.28, 0.45, 0.7, 1)  # nested dictionaries, by their products' cost as a share of the greatest
-_COORDINATES = 8  # beyond these, the longest vectors enter products through two indices each
-_CHUNK = 32  # subsets at a time
+_FITS = 32  # of a subset and a target, that share a pass over the dictionary
+_FEW = 3  # coordinates, over which the dictionary alone is usually enough
+_ENOUGH = 5e-4  # as it is if it may have missed no more than this share of the variance
 
 
 class Fit(NamedTuple):
-    """For each subset."""
+    """For each target and subset."""
 
     unexplained: Estimate  # E Var(m | V_S)
-    misfit: Array  # what the dictionary was seen to miss, and is already taken off `unexplained`
-    bias: Array  # what may still be missed
+    misfit: Any  # what the dictionary was seen to miss, and is already taken off `unexplained`
+    bias: Any  # what may still be missed
     crossed: Estimate  # the mean square of the out-of-fold residuals
-    residuals: Any  # out of fold, shaped (subsets, BLOCKS, n)
+    residuals: Any  # out of fold, and in blocks
 
 
-class _Design(NamedTuple):
-    """What shapes alone decide. The dictionary's columns are a constant, elements, pairs, squares and products."""
+class _Subset(NamedTuple):
+    """What shapes alone decide for one subset, or with a first axis for several."""
 
-    reduced: tuple[bool, ...]  # for each variable, whether indices stand for it
-    pairs: tuple[tuple[int, int], ...]  # a vector, and another variable
-    squares: np.ndarray  # the elements whose squares are columns
-    products: np.ndarray  # the rows of the table of factors that make up each product
-    degree: int
-    levels: np.ndarray  # of each column
-    widths: tuple[int, ...]  # the few sizes to which the subsets' systems are padded
-    subsets: dict[str, np.ndarray]
+    columns: Any  # its own, by rising level, and padded with the place just past the dictionary's
+    places: Any  # of each of the dictionary's columns among those; for any other, the place just past them
+    width: Any  # which of the sizes its system is padded to
+    linear: Any  # which of the linear columns it has
+    bins: Any  # along each coordinate, and 1 along those that are not its own
 
 
-@cache
-def _design(sizes: tuple[int, ...], subsets: tuple[int, ...], draws: int, rich: bool) -> _Design:
-    reduced = [False] * len(sizes)
-    for i in np.argsort(sizes)[::-1]:
-        reduced[i] = sizes[i] > 2 and sum(2 if r else size for r, size in zip(reduced, sizes)) > _COORDINATES
-    elements = np.repeat(1 << np.arange(len(sizes)), sizes)
-    squares = np.flatnonzero(np.repeat(reduced, sizes) & (2 * len(elements) <= min(draws // 8, 1000)))
-    every = permutations(range(len(sizes)), 2)
-    pairs = tuple((i, j) for i, j in every if sizes[i] > 2 and sizes[j] and (sizes[i] != sizes[j] or i < j))
-    elements = np.append(elements, np.array([1 << i | 1 << j for i, j in pairs], int))
-    owners = tuple(1 << i for i, size in enumerate(sizes) for _ in range(2 if reduced[i] else size))
-    products = basis.products(owners, subsets, min(draws // 12, 640 if rich else 120), 48 if rich else 9)
-    degree = max((degree for product in products for _, degree in product), default=1)
-    rows = np.zeros((len(products), max(map(len, products), default=1)), int)
-    for row, product in zip(rows, products):
-        row[: len(product)] = [1 + at * degree + power - 1 for at, power in product]
-
-    needs = np.array([0, *elements, *elements[squares], *(reduce(or_, (owners[at] for at, _ in p)) for p in products)])
-    costs = np.array([*map(basis.cost, products)])
-    costs = costs / costs.max(initial=1)
-    costs = np.concatenate([np.zeros(1 + len(elements)), np.full(len(squares), _LEVELS[2]), costs])
-    levels = np.unique(np.searchsorted(_LEVELS if rich else _LEVELS[2::3], costs), return_inverse=True)[1]
-    order = np.argsort(levels, kind="stable")
-    columns = [order[needs[order] & ~subset == 0] for subset in subsets]
+def _subsets(design: Design, kept: np.ndarray, subsets: np.ndarray, draws: int) -> tuple[list[int], _Subset]:
+    """The few sizes to which the systems are padded, and the subsets, for a dictionary of the `kept` columns."""
+    order = np.argsort(design.levels[kept], kind="stable")
+    columns = [order[design.needs[kept][order] & ~subset == 0] for subset in subsets]
     widths = [max(map(len, columns))]
     for count in sorted(map(len, columns), reverse=True):
         widths += [count] if count < 0.75 * widths[-1] and widths[-1] > 100 else []
-
-    mine = np.array([[owner & subset > 0 for owner in owners] for subset in subsets], bool)
+    places = np.full((len(subsets), len(kept)), widths[0])
+    for row, own in zip(places, columns):
+        row[own] = np.arange(len(own))
+    mine = np.array([[owner & subset > 0 for owner in design.owners] for subset in subsets], bool)
     bins = np.where(mine, np.maximum(np.floor((draws / 8) ** (1 / np.maximum(mine.sum(1, keepdims=True), 1))), 2), 1)
-    table = {
-        "columns": np.array([np.pad(c, (0, widths[0] - len(c)), constant_values=len(needs)) for c in columns]),
-        "width": np.array([sum(width >= len(c) for width in widths) - 1 for c in columns]),
-        "linear": np.array([needs[: 1 + len(elements)] & ~subset == 0 for subset in subsets]),
-        "bins": bins.astype(int),
-    }
-    return _Design(tuple(reduced), pairs, squares, rows, degree, levels, tuple(widths), table)
+    return widths, _Subset(
+        np.array([np.pad(own, (0, widths[0] - len(own)), constant_values=len(kept)) for own in columns]),
+        places,
+        np.array([sum(width >= len(own) for width in widths) - 1 for own in columns]),
+        np.array([design.needs[: design.linear] & ~subset == 0 for subset in subsets]),
+        bins.astype(int),
+    )
 
 
-def regress(
-    variables: Sequence[Float[Array, "size BLOCKS n"]],
-    mean: Float[Array, "BLOCKS n"],
-    weights: Float[Array, "BLOCKS n"],
-    subsets: tuple[int, ...],
-    rich: bool = True,
-) -> Fit:
-    """Regress `mean` on each subset of the variables, given as a bit mask. The weights sum to 1.
+class Regression:
+    """On each subset of the variables, given as a bit mask, with all the work done that no target bears on.
 
-    Without `rich` the dictionary is small, and there is neither a curve nor a search for what was missed.
+    The weights sum to 1. Without `rich` the dictionary is small, and there is neither a curve nor a search for what
+    was missed. The arrays are all NumPy's or all JAX's.
     """
-    used = reduce(or_, subsets)
-    raw = [x.reshape(-1, mean.size)[: len(x) * (used >> i & 1)] for i, x in enumerate(variables)]
-    variables, design = list(map(basis.standardise, raw)), _design(tuple(map(len, raw)), subsets, mean.size, rich)
-    w, y = weights.ravel(), basis.standardise(mean.ravel())
-    pairs = (basis.standardise(basis.paired(raw[i], raw[j]))[None] for i, j in design.pairs)
-    plain = jnp.concatenate([jnp.ones_like(w)[None], *variables, *pairs])
-    linear = len(plain)
-    plain = jnp.concatenate([plain, basis.standardise(plain[1 + design.squares] ** 2)])
-    plain_blocks, block_weights = _by_block(plain), _by_block(w)
-    plain_gram = _by_fold(lambda x, w: matmul(x * w[None], x.T), plain_blocks, block_weights)
 
-    coordinates = _coordinates(design, variables, plain, plain_gram.sum(0), w * y)
-    ranks, factors = jax.lax.map(partial(basis.factors, degree=design.degree), coordinates)
-    blocks = (plain_blocks, _by_block(jnp.concatenate([plain[:1], factors.reshape(-1, mean.size)])))
+    def __init__(
+        self,
+        variables: Sequence[Float[Any, "size BLOCKS n"]],
+        weights: Float[Any, "BLOCKS n"],
+        subsets: tuple[int, ...],
+        rich: bool = True,
+    ) -> None:
+        used = reduce(or_, subsets)
+        raw = [x.reshape(-1, weights.size)[: len(x) * (used >> i & 1)] for i, x in enumerate(variables)]
+        self.design = design_for(tuple(map(len, raw)), subsets, weights.size, rich)
+        self.weights, self.subsets, self.rich, self.xp = weights, subsets, rich, namespace(weights)
+        self.elements = Elements(self.design, raw, weights.ravel())
+        self.shared = None if any(self.design.reduced) else self.elements.dictionary()
 
-    def dictionary(block: tuple[Array, Array]) -> Array:
-        # Made anew on each pass, a block at a time: that costs less than reading the whole of it from memory.
-        return jnp.concatenate([block[0], reduce(mul, (block[1][rows] for rows in design.products.T))])
+    def fit(self, means: Float[Any, "targets BLOCKS n"]) -> Fit:
+        """Regress each of these."""
+        xp, y = self.xp, basis.standardise(means.reshape(len(means), -1))
+        if self.shared is not None:
+            found = self._every_subset(self.shared, y)
+        else:
+            fits = [self._every_subset(self.elements.dictionary(row), row[None]) for row in y]
+            found = jax.tree.map(lambda *x: xp.concatenate(x), *fits)
+        if self.rich:
+            left = held((y, found.residuals, self.weights.ravel(), found.unexplained[..., 0], found.misfit))
+            missed = completeness.allowances(held(self.elements.variables), self.subsets, *left)
+            found = found._replace(bias=xp.maximum(found.bias, missed))
+        variance = held(xp.var(means - means[:, :1, :1], axis=(1, 2)))
+        residuals = found.residuals.reshape(*found.bias.shape, BLOCKS, -1) * xp.sqrt(variance)[:, None, None, None]
+        return Fit(*(x * variance[(..., *[None] * (x.ndim - 1))] for x in found[:-1]), residuals)  # type: ignore[call-arg]
 
-    def with_products(block: tuple[Array, Array], w: Array) -> Array:
-        columns = dictionary(block)
-        return matmul(columns[len(plain) :] * w[None], columns.T)
+    def _every_subset(self, dictionary: Dictionary, y: Any) -> Fit:
+        """The curves are most of the work, so NumPy first sees where they are needed. JAX makes all, and chooses."""
+        subsets = np.array(self.subsets)
+        few = np.sum(subsets[:, None] & np.array(self.design.owners) > 0, axis=1) <= _FEW
+        if self.xp is not np or not self.rich or not few.any():
+            return self._pass(dictionary, y, subsets, self.rich)
+        found = self._pass(dictionary, y, subsets[few], False)
+        if not few.all():
+            found = jax.tree.map(lambda x: x[:, np.cumsum(few) - 1], found)
+        if (again := (found.bias > _ENOUGH) | ~few).any():
+            rows, columns = again.any(axis=1), again.any(axis=0)
+            for old, new in zip(found, self._pass(dictionary, y[rows], subsets[columns], True)):
+                old[again] = new[again[rows][:, columns]]
+        return found
 
-    # The elements' own part stands apart, so that predictions which differ only in their products can share it.
-    lower = _by_fold(with_products, blocks, block_weights)
-    gram = jnp.block([[plain_gram, lower[..., : len(plain)].mT], [lower]])
-    gram = jnp.pad(gram, ((0, 0), (0, 1), (0, 1)))  # padding points at a column of zeros
-    solvers = [
-        partial(_solve, gram, design.levels, linear, width, mean.size, jnp.sum(w * y * y)) for width in design.widths
-    ]
+    def _pass(self, dictionary: Dictionary, y: Any, subsets: np.ndarray, curved: bool) -> Fit:
+        groups = -(-len(subsets) // max(_FITS // len(y), 1))
+        padded = np.resize(np.arange(len(subsets)), (groups, -(-len(subsets) // groups)))
 
-    def fit(subsets: dict[str, Array]) -> Fit:
-        targets = y[None]
-        if rich:
-            indices = jax.vmap(partial(_index, plain[:linear], plain_gram.sum(0)[:linear, :linear], w * y))
-            targets = jnp.concatenate([targets, jax.lax.map(partial(_curve, y, w), indices(subsets["linear"]))])
-        # Every subset has the mean as a target, and then its own curve.
-        own = np.array([[0, 1 + i][: 1 + rich] for i in range(len(subsets["width"]))])
-        moments = _by_fold(lambda block, t: matmul(t, dictionary(block).T), blocks, _by_block(targets * w[None]))
-        systems = (subsets["width"], subsets["columns"], moments[:, own].transpose(1, 0, 3, 2))
-        coefficients, gain = jax.lax.map(lambda x: jax.lax.switch(x[0], solvers, *x[1:]), systems)
-        flat = coefficients.transpose(2, 0, 1, 4, 3).reshape(FOLDS, -1, len(design.levels))
-        fitted = jax.lax.map(lambda x: jax.lax.map(lambda block: matmul(x[0], dictionary(block)), x[1]), (flat, blocks))
-        fitted = fitted.reshape(BLOCKS, len(own), 2, 1 + rich, -1)
+        def narrowed(group: np.ndarray) -> Fit:
+            wanted = np.any(self.design.needs & ~subsets[group, None] == 0, axis=0)
+            own = dictionary if wanted.all() else dictionary.narrowed(wanted)
+            return self._group(own, y, curved, *_subsets(self.design, own.kept, subsets[group], y.shape[1]))
 
-        def assess(x: tuple[Array, ...]) -> Fit:
-            left = targets[x[1]][None] - jnp.moveaxis(fitted[:, x[0]], 0, 2).reshape(2, 1 + rich, -1)
-            return _assess(y, weights, ranks if rich else None, left, *x[2:])
+        if self.xp is np:
+            found = each(narrowed, padded)
+        else:  # one program must serve every group
+            widths, table = _subsets(self.design, dictionary.kept, subsets, y.shape[1])
+            rows = jax.tree.map(lambda x: self.xp.asarray(x[padded]), table)
+            found = each(partial(self._group, dictionary, y, curved, widths), rows)
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(subsets)].swapaxes(0, 1), found)
 
-        return jax.lax.map(assess, (np.arange(len(own)), own, subsets["bins"], gain))
+    def _group(self, dictionary: Dictionary, y: Any, curved: bool, widths: list[int], subsets: _Subset) -> Fit:
+        """With the axes (subset, target). Every subset has `y` to fit, and then its own curves."""
+        xp, w, count, kinds = self.xp, self.weights.ravel(), len(subsets.width), 1 + curved
+        targets, weighted = y[None], y * w[None]
+        if curved:
+            targets = xp.concatenate([targets, each(partial(self._curves, weighted), subsets.linear)])
+        own = np.array([[0, 1 + i][:kinds] for i in range(count)])
+        moments = dictionary.moments((targets * w[None, None] if curved else weighted).reshape(-1, len(w))).reshape(
+            FOLDS, *targets.shape[:2], -1
+        )
+        # Padding points at a column of zeros.
+        gram, moments = xp.pad(dictionary.gram, [(0, 0), (0, 1), (0, 1)]), xp.pad(moments, [(0, 0)] * 3 + [(0, 1)])
+        levels, linear = np.append(self.design.levels[dictionary.kept], 0), np.sum(dictionary.kept < self.design.linear)
+        square = held(xp.sum(weighted * y, axis=1))
+        solvers = [partial(_solve, gram, levels, linear, len(w), square, width, widths[0]) for width in widths]
 
-    chunks = -(-len(subsets) // _CHUNK)
-    padded = np.resize(np.arange(len(subsets)), (chunks, -(-len(subsets) // chunks)))
-    found = jax.lax.map(fit, {name: jnp.asarray(x[padded]) for name, x in design.subsets.items()})
-    found = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(subsets)], found)
-    if rich:
-        left = (y, found.residuals.reshape(len(subsets), -1), w, found.unexplained[:, 0], found.misfit)
-        missed = completeness.allowances(stop_gradient(variables), subsets, *stop_gradient(left))
-        found = found._replace(bias=jnp.maximum(found.bias, missed))
-    variance = stop_gradient(jnp.var(mean - mean[0, 0]))
-    return Fit(*(x * variance for x in found[:-1]), found.residuals * jnp.sqrt(variance))  # type: ignore[call-arg]
+        def solve(row: tuple[_Subset, Any]) -> tuple[Any, Any]:
+            coefficients, gain = switch(row[0].width, solvers, row[0].columns, moments[:, row[1]])
+            return coefficients[..., row[0].places], gain
 
+        coefficients, gain = each(solve, (subsets, own))
+        fitted = dictionary.fitted(coefficients.swapaxes(0, 1).reshape(FOLDS, -1, len(dictionary.kept)))
 
-def _by_block(x: Array) -> Array:
-    """The last axis cut into folds and their blocks, which go first."""
-    return jnp.moveaxis(x.reshape(*x.shape[:-1], FOLDS, BLOCKS // FOLDS, x.shape[-1] // BLOCKS), (-3, -2), (0, 1))
+        def assess(row: tuple[Any, ...]) -> Fit:
+            left, ranks = targets[row[0]][None] - row[1], dictionary.ranks if self.rich else None
+            if xp is np or not curved:
+                return _assess(y, self.weights, ranks, left, *row[2:])
+            both = each(
+                lambda bend: _assess(y, self.weights, ranks, left, row[2], row[3], bend), xp.arange(2, dtype=y.dtype)
+            )
+            bent = (both.bias[0] > _ENOUGH) | (xp.sum(row[2] > 1) > _FEW)
+            return jax.tree.map(lambda x: xp.where(bent[(..., *[None] * (x.ndim - 2))], x[1], x[0]), both)
 
+        return each(assess, (own, fitted.reshape(count, 2, kinds, *y.shape), subsets.bins, gain))
 
-def _by_fold(fn: Callable[..., Array], *blocks: Any) -> Array:
-    """The sum of `fn` over each fold's blocks."""
-    like = jax.eval_shape(fn, *jax.tree.map(lambda x: x[0, 0], blocks))
+    def _curves(self, weighted: Any, mine: Any) -> Any:
+        """For each target, the nonlinear part of a curve in a subset's linear fit."""
+        xp, w, linear = self.xp, self.weights.ravel(), self.elements.linear
+        gram = xp.where(mine[:, None] & mine[None], self.elements.gram.sum(0)[: len(linear), : len(linear)], 0)
+        indices = matmul(least_squares(gram, xp.where(mine[None], matmul(weighted, linear.T), 0)), linear)
 
-    def fold(blocks: Any) -> Array:
-        return jax.lax.scan(lambda total, x: (total + fn(*x), None), jnp.zeros(like.shape, like.dtype), blocks)[0]
+        def curve(row: tuple[Any, Any]) -> Any:
+            index, bounded = row[0], xp.clip(row[0], -6, 6) / 3
+            powers = (xp.ones_like(index), index, square := bounded * bounded, square * bounded)
+            curves = xp.stack([*powers, *basis.legendre(xp.tanh(index / 2), 6)])
+            white = inverse_root(ridged(matmul(curves * w[None], curves.T)))
+            found = matmul(matmul(matmul(white, matmul(curves, row[1])), white), curves)
+            return found - index * average(matmul(w * index, found), matmul(w * index, index))
 
-    return jax.lax.map(fold, blocks)
-
-
-def _ridged(gram: Array, extra: Any = 0, linear: Any = False) -> Array:
-    """Positive definite, whatever columns repeat or vanish.
-
-    `linear` columns get only what rounding needs: a date as a predictor leaves all that matters in 1e-10 of a variance.
-    """
-    eps = float(jnp.finfo(gram.dtype).eps)
-    share = jnp.where(linear, min(30 * eps * len(gram) ** 0.5, eps**0.6), eps**0.6).astype(gram.dtype)
-    return gram + jnp.diag(share * (jnp.diagonal(gram) + 1e-3) + extra)
-
-
-def _least_squares(gram: Array, moments: Array, linear: bool = False) -> Array:
-    white = inverse_root(_ridged(gram, 0, linear))
-    return matmul(matmul(white, moments), white)
-
-
-def _coordinates(design: _Design, variables: Sequence[Array], plain: Array, gram: Array, weighted: Array) -> Array:
-    """Each element of a short variable. For a long one, its linear and its quadratic part in a fit on all variables."""
-    if not any(design.reduced):
-        return jnp.concatenate(variables)
-    coefficients = stop_gradient(_least_squares(gram, matmul(plain, weighted), True))
-    owners = np.repeat(np.arange(len(variables)), [len(x) for x in variables])
-    found, linear = [], len(plain) - len(design.squares)
-    for i, x in enumerate(variables):
-        parts = (1 + np.flatnonzero(owners == i), linear + np.flatnonzero(owners[design.squares] == i))
-        found.append(jnp.stack([matmul(coefficients[rows], plain[rows]) for rows in parts]) if design.reduced[i] else x)
-    return basis.standardise(jnp.concatenate(found))
-
-
-def _index(linear: Array, gram: Array, weighted: Array, mine: Array) -> Array:
-    """A subset's linear fit."""
-    moments = jnp.where(mine, matmul(linear, weighted), 0)
-    return matmul(_least_squares(jnp.where(mine[:, None] & mine[None], gram, 0), moments, True), linear)
-
-
-def _curve(y: Array, w: Array, index: Array) -> Array:
-    """The nonlinear part of a curve in an index."""
-    index = basis.standardise(index)
-    bounded = jnp.clip(index, -6, 6) / 3
-    curves = jnp.stack([jnp.ones_like(y), index, bounded**2, bounded**3, *basis.legendre(jnp.tanh(index / 2), 6)])
-    weighted = curves * w[None]
-    curve = matmul(_least_squares(matmul(weighted, curves.T), matmul(weighted, y)), curves)
-    return curve - index * average(jnp.sum(w * curve * index), jnp.sum(w * index * index))
+        return each(curve, (basis.standardise(indices), weighted))
 
 
 def _solve(
-    grams: Array, levels: np.ndarray, linear: int, width: int, draws: int, square: Array, columns: Array, moments: Array
-) -> tuple[Array, Array]:
-    """A subset's coefficients for each fold, in sample and out, and what its richest level gained over the next."""
-    columns, count = columns[:width], moments.shape[1]
-    held_gram, held = grams[:, columns[:, None], columns[None]], moments.at[:, columns].get(mode="fill", fill_value=0)
-    level = jnp.asarray(np.append(levels, 0))[columns]
+    grams: Any, levels: Any, linear: Any, draws: int, square: Any, width: int, widest: int, columns: Any, moments: Any
+) -> tuple[Any, Any]:
+    """A subset's coefficients, shaped (fold, in sample and out, kind, target, widest + 1), and what its richest level
+    gained over the next. `moments` are shaped (fold, kind, target, column)."""
+    xp, columns = namespace(grams), columns[:width]
+    grams, moments, level = (
+        grams[:, columns[:, None], columns[None]],
+        moments[..., columns],
+        xp.asarray(levels)[columns],
+    )
     # A twentieth of a draw keeps a product tame where the draws of other folds do not reach.
-    ridge = jnp.where(level > 0, 0.05 / draws, 0).astype(grams.dtype)
+    ridge = xp.where(level > 0, 0.05 / draws, 0).astype(grams.dtype)
+    # Columns rise in level, so each level's system is a leading block of the one factorisation.
+    within = level[None] <= xp.arange(levels.max() + 1)[:, None]
 
-    def nested(gram: Array, moment: Array) -> Array:
-        # Columns rise in level, so each level's system is a leading block of the one factorisation.
-        white = inverse_root(_ridged(gram, ridge, columns < linear))
-        rotated = matmul(white, moment)
-        cut = jnp.where(level[:, None, None] <= jnp.arange(levels.max() + 1)[None, :, None], rotated[:, None], 0)
-        return matmul(white.T, cut.reshape(width, -1)).reshape(cut.shape)
+    def without(fold: Any) -> tuple[Any, Any, Any]:
+        """With no fold left out, the loss is in sample."""
+        out = (xp.arange(FOLDS) == fold).astype(grams.dtype)
+        gram, moment, held_gram, held_moment = (
+            matmul(shares, x.reshape(FOLDS, -1)).reshape(x.shape[1:])
+            for shares in (1 - out, xp.where(fold < 0, 1, out))
+            for x in (grams, moments)
+        )
+        white = inverse_root(ridged(gram, ridge, columns < linear))
+        rotated = matmul(moment.reshape(-1, width), white.T).reshape(moment.shape)
+        nested = held(matmul(xp.where(within[:, None], rotated[:1], 0).reshape(-1, width), white))
+        excess = matmul(nested, held(held_gram)).reshape(len(within), -1, width) - 2 * held(held_moment[:1])
+        return white, rotated, xp.sum(nested.reshape(excess.shape) * excess, axis=-1)
 
-    def without(fold: Array) -> Array:
-        return nested(*(sum(jnp.where(fold == f, 0, x[f]) for f in range(FOLDS)) for x in (held_gram, held)))  # type: ignore[arg-type]
-
-    every = jax.lax.map(without, np.arange(-1, FOLDS))
-    both = jnp.stack([jnp.broadcast_to(every[:1], every[1:].shape), every[1:]])
-
-    fixed = stop_gradient(both[..., 0])
-    excess = jnp.einsum("fpq,kfql->kfpl", stop_gradient(held_gram), fixed, precision="highest")
-    excess -= 2 * stop_gradient(held)[None, :, :, :1]
-    inside, outside = jnp.maximum(stop_gradient(square) + jnp.sum(fixed * excess, axis=(1, 2)), 1e-30)
+    whites, rotated, losses = each(without, np.arange(-1, FOLDS), xp)
+    inside, outside = (xp.maximum(square[None] + x, 1e-30) for x in (losses[0], losses[1:].sum(axis=0)))
     # Leaning a little towards the out-of-fold loss keeps out a level that only adds noise.
-    best = jnp.argmin(0.45 * jnp.log(inside) + 0.55 * jnp.log(outside))
+    best, top = xp.argmin(0.45 * xp.log(inside) + 0.55 * xp.log(outside), axis=0), level.max()
     fair = inside**_IN_SAMPLE * outside ** (1 - _IN_SAMPLE)
-    top = level.max()
-    gain = jnp.where((best >= top) & (top > 0), jnp.maximum(fair[top - 1] - fair[top], 0), 0)
-    coefficients = jnp.zeros((2, FOLDS, count, moments.shape[-1]), grams.dtype)
-    return coefficients.at[:, :, columns].set(both[:, :, :, best], mode="drop"), gain
+    gain = xp.where((best >= top) & (top > 0), xp.maximum(fair[top - 1] - fair[top], 0), 0)
+    every = matmul(xp.where(within[best][None, None], rotated, 0).reshape(1 + FOLDS, -1, width), whites)
+    both = xp.stack([xp.broadcast_to(every[:1], every[1:].shape), every[1:]], axis=1)
+    return xp.pad(both, [(0, 0)] * 3 + [(0, widest + 1 - width)]).reshape(FOLDS, 2, *moments.shape[1:3], -1), gain
 
 
-def _assess(y: Array, weights: Array, ranks: Array | None, left: Array, bins: Array, gain: Array) -> Fit:
-    """One subset's result, from what is left of its targets in sample and out of it."""
-    w, residuals = weights.ravel()[None], left[:, 0]
-    if ranks is not None:
+def _assess(y: Any, weights: Any, ranks: Any, left: Any, bins: Any, gain: Any, bend: Any = 1) -> Fit:
+    """A subset's results, from what is left of its targets in sample and out. `bend` 0 ignores the curve."""
+    xp, w, residuals = namespace(y), weights.ravel(), left[:, 0]
+    if left.shape[1] > 1:
         curve = left[:, 1]
-        slope = jnp.sum(w * curve * residuals, axis=1) / (jnp.sum(w * curve * curve, axis=1) + 1e-6)
-        residuals -= slope[:, None] * curve
+        slope = bend * matmul(curve * residuals, w) / (matmul(curve * curve, w) + 1e-6)
+        residuals = residuals - slope[..., None] * curve
     # A conditional mean lies within the range of what it averages.
-    residuals = jnp.clip(residuals, (y - stop_gradient(y.max()))[None], (y - stop_gradient(y.min()))[None])
-    inside, outside = weighted_mean(weights, residuals.reshape(2, *weights.shape) ** 2)
-    floor = float(jnp.finfo(y.dtype).eps)
-    ratio = (outside[0] + floor) / (inside[0] + floor)
+    low, high = (y - held(x) for x in (y.max(axis=1, keepdims=True), y.min(axis=1, keepdims=True)))
+    residuals = xp.minimum(xp.maximum(residuals, low[None]), high[None])
+    inside, outside = weighted_mean(weights, residuals.reshape(2, len(y), *weights.shape) ** 2)
+    floor = float(np.finfo(y.dtype).eps)
+    ratio = (outside[:, :1] + floor) / (inside[:, :1] + floor)
     unexplained = _IN_SAMPLE * ratio ** (1 - _IN_SAMPLE) * inside + (1 - _IN_SAMPLE) * ratio**-_IN_SAMPLE * outside
-    misfit = jnp.zeros_like(gain)
+    misfit = xp.zeros_like(gain)
     if ranks is not None:
         found = _in_cells(ranks, bins, weights, residuals[1])
         # Each pair of draws counts in two blocks, so the blocks understate the noise by a factor of root 2.
-        share = stop_gradient(average(beyond_noise(found[0], 2**0.5 * stderr(found)), found[0]))
-        share *= jnp.minimum(stop_gradient(average(unexplained[0], found[0])), 1)
-        unexplained, misfit = unexplained - share * found, share * found[0]
+        share = average(beyond_noise(found[:, 0], 2**0.5 * stderr(found)), found[:, 0])
+        share = held(share * xp.minimum(average(unexplained[:, 0], found[:, 0]), 1))
+        unexplained, misfit = unexplained - share[:, None] * found, share * found[:, 0]
     # The more coordinates there are, the coarser the cells, and the more they too miss.
-    unseen = jnp.minimum(0.12 * jnp.sum(bins > 1).astype(y.dtype) ** 2, 1.5) * misfit + gain
-    bias = stop_gradient(jnp.minimum(unseen + unexplained[0] * jnp.log(ratio) ** 2 / 8, abs(unexplained[0])))
-    return Fit(unexplained, misfit, bias, outside, residuals[1].reshape(BLOCKS, -1))
+    unseen = xp.minimum(0.12 * xp.sum(bins > 1).astype(y.dtype) ** 2, 1.5) * misfit + gain
+    bias = xp.minimum(unseen + unexplained[:, 0] * xp.log(ratio[:, 0]) ** 2 / 8, abs(unexplained[:, 0]))
+    return Fit(unexplained, misfit, held(bias), outside, residuals[1])
 
 
-def _in_cells(ranks: Array, bins: Array, weights: Array, residuals: Array) -> Estimate:
+def _in_cells(ranks: Any, bins: Any, weights: Any, residuals: Any) -> Estimate:
     """The covariance between a residual and those of other folds in the same cell: the variance left to explain."""
-    cells, w = max(len(residuals) // 8, 2 ** min(len(bins), 12)), weights.ravel()
-    digits = jnp.minimum((stop_gradient(ranks) * bins[:, None].astype(w.dtype)).astype(bins.dtype), bins[:, None] - 1)
-    cell = jnp.sum(digits * (jnp.cumprod(bins) // bins)[:, None], axis=0) % cells
-    place = cell * FOLDS + jnp.repeat(jnp.arange(FOLDS, dtype=cell.dtype), len(w) // FOLDS)
-    sums, masses = (jax.ops.segment_sum(x, place, cells * FOLDS).reshape(cells, FOLDS) for x in (w * residuals, w))
-    others = jnp.asarray(1 - np.eye(FOLDS), w.dtype)
-    elsewhere = average(matmul(sums, others), matmul(masses, others)).ravel()[place]
-    return weighted_mean(weights, (residuals * elsewhere).reshape(weights.shape))
+    xp, w = namespace(weights), weights.ravel()
+    cells = max(len(w) // 8, 2 ** min(len(bins), 12))
+    digits = xp.minimum((held(ranks) * bins[:, None].astype(w.dtype)).astype(bins.dtype), bins[:, None] - 1)
+    cell = xp.sum(digits * (xp.cumprod(bins) // bins)[:, None], axis=0) % cells
+    place = cell + cells * xp.repeat(xp.arange(FOLDS, dtype=cell.dtype), len(w) // FOLDS)
+    sums, masses = (segment_sums(x, place, FOLDS * cells).reshape(-1, FOLDS, cells) for x in (w[None] * residuals, w))
+    others = xp.asarray(1 - np.eye(FOLDS), w.dtype)[None]
+    elsewhere = average(matmul(others, sums), matmul(others, masses)).reshape(len(sums), -1)
+    return weighted_mean(weights, (residuals * xp.take(elsewhere, place, axis=1)).reshape(-1, *weights.shape))

@@ -6,11 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_batching import sequential_vmap
 from jaxtyping import Float
 
-# TF32 and bfloat16, the accelerators' defaults for matrix products, would spoil the small terms.
-matmul = partial(jnp.matmul, precision="highest")
+from .arrays import matmul
 
 
 def negligible(dtype: Any, size: int = 0) -> float:
@@ -55,26 +53,3 @@ def _whiten_jvp(floor: float, primals: tuple[Array, ...], tangents: tuple[Array,
     moved = matmul(tangents[0], white.T)
     half = matmul(white, moved) / 2
     return (factor, white), (moved - matmul(factor, half.T), -matmul(half, white))
-
-
-@sequential_vmap
-def _inverse_root(matrix: Array) -> Array:
-    root = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
-    return jax.scipy.linalg.solve_triangular(root, jnp.eye(len(root), dtype=root.dtype), lower=True)
-
-
-@jax.custom_jvp
-def inverse_root(matrix: Float[Array, "d d"]) -> Array:
-    """The inverse of a positive definite matrix's Cholesky factor.
-
-    A batch is taken one at a time. JAX's batched LAPACK calls wait on the pool of threads that they run in, so that as
-    many of them at once as there are cores never return.
-    """
-    return _inverse_root(matrix)
-
-
-@inverse_root.defjvp
-def _inverse_root_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    white = inverse_root(primals[0])
-    moved = matmul(matmul(white, tangents[0]), white.T)
-    return white, -matmul(jnp.tril(moved) - jnp.diag(jnp.diagonal(moved)) / 2, white)

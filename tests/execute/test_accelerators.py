@@ -2,7 +2,6 @@
 
 import re
 from functools import partial
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -14,18 +13,15 @@ import jppv
 from jppv._execute import devices, evaluate
 from jppv._execute.chunks import Chunks
 from jppv_kernels import pointwise
+from jppv_kernels.platforms import Target, assumed
 from jppv_kernels.reduction import Reducer
-from tests.helpers import FAMILIES, assert_reduces, covariance, hierarchy
+from tests.helpers import FAMILIES, assert_reduces, assert_same, covariance, hierarchy
 from tests.sampled import semi_conjugate
-
-ACCELERATOR = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 2**20})
 
 
 @pytest.fixture(autouse=True)
-def as_on_an_accelerator(monkeypatch):
-    """Take the branches and the tiles that an accelerator would, and keep those traces from other tests."""
-    monkeypatch.setattr(pointwise, "current_device", lambda: ACCELERATOR)
-    with jax.numpy_rank_promotion("warn"):  # any setting that keys JAX's caches
+def as_on_an_accelerator():
+    with assumed(Target(accelerator=True, memory=2**18)):
         yield
 
 
@@ -86,3 +82,38 @@ def test_the_engines_for_numpyro_and_draws_lower():
 
     for fn in (term, partial(term, method="resampling"), drawn):
         assert assert_lowers(fn, jnp.ones((2, 100)))
+
+
+MANY = 2**17  # points, from which an accelerator's kernels are unrolled
+
+
+def on_a_large_card(fn, *arguments):
+    with assumed(Target(accelerator=True)), jax.enable_x64(True):
+        return jax.tree.map(np.asarray, jax.jit(fn)(*arguments))
+
+
+def assert_agrees_at_some_points(batch, one):
+    for i in (0, 1, MANY // 2, MANY - 1):
+        assert_same(jax.tree.map(lambda x, i=i: x[i], batch), jppv.decompose(one(i)), 1e-9)
+
+
+@pytest.mark.parametrize("k", [1, 2, 4])
+def test_an_unrolled_gaussian(k):
+    """From a covariance of rank 2 to a full one, and at one point no covariance at all."""
+    root, h = np.random.default_rng(k).normal(size=(k + 1, 2)), np.linspace(0, 1, MANY)
+    h[5] = -100
+
+    def model(h):
+        return jppv.Gaussian(root @ root.T + h * covariance(k + 1), tuple("abcd"[:k]))
+
+    found = on_a_large_card(lambda h: jppv.over_grid(jppv.from_function(model, {"h": 1.0}), {"h": h}), h)
+    assert np.flatnonzero(np.isnan(found.shapley()).any(-1)).tolist() == [5]
+    assert_agrees_at_some_points(found, lambda i: model(h[i]))
+
+
+def test_an_unrolled_table():
+    weights, mean = np.random.default_rng(0).random((2, MANY, 2, 3, 2))
+    weights[0, 1], mean[0, 1], weights[5, 0, 0, 0] = 0, np.nan, -1
+    found = on_a_large_card(lambda *tables: jppv.decompose(jppv.Table(*tables, 1, ("a", "b", "c"))), weights, mean)
+    assert np.flatnonzero(np.isnan(found.total)).tolist() == [5]
+    assert_agrees_at_some_points(found, lambda i: jppv.Table(weights[i], mean[i], 1, ("a", "b", "c")))

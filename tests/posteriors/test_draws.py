@@ -229,3 +229,20 @@ def test_a_bound_that_cuts_the_draws_has_no_derivative():
     model = jppv.from_draws(draws, variables="a", mean="a", sd=0, log_prior=log_prior, inputs={"high": 2.0})
     with pytest.raises(ValueError, match="no derivative in `high`"):
         jppv.sensitivity(model)
+
+
+def test_a_batch_one_prediction_and_a_traced_call_agree():
+    (a, b, c), x = normals(8, count=3), np.linspace(-3, 3, 70)
+    draws, means = {"a": a, "b": b, "c": c}, (a[..., None] + x * b[..., None] > 1) + c[..., None] * x / 9
+
+    def estimate(means):
+        return jppv.decompose(jppv.from_draws(draws, variables=tuple(draws), mean=means, sd=1))
+
+    batch = estimate(means)
+    with jax.enable_x64(True):
+        traced = jax.tree.map(np.asarray, jax.jit(estimate)(means[..., ::23]))
+    for i in range(4):
+        for found in (jax.tree.map(lambda x, i=i: x[i], traced), estimate(means[..., 23 * i])):
+            expected = jax.tree.map(lambda x, i=i: x[23 * i], batch)
+            assert_same(found, expected, 0, 1e-7)
+            np.testing.assert_allclose(found.stderr(all_terms), expected.stderr(all_terms), atol=1e-6)

@@ -1,5 +1,9 @@
 """Draws as samplers hand them over, and errors that cover what a regression cannot fit."""
 
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
 import arviz_stats
 import jax
 import numpy as np
@@ -8,12 +12,14 @@ import numpyro.distributions as dist
 import pytest
 import xarray as xr
 from arviz_base import extract
+from arviz_stats.base import array_stats
 from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO
 from numpyro.infer.autoguide import AutoNormal
+from scipy import signal
 
 import jppv
 from jppv._protocol.priors import lenient
-from jppv_kernels.diagnostics import split_r_hat
+from jppv_kernels.diagnostics import mixing, pareto_k
 from tests.helpers import assert_same
 from tests.sampled import assert_estimates
 
@@ -55,6 +61,55 @@ def test_every_form_of_one_run(tmp_path):
     assert_estimates(decompose(extract(tree).isel(sample=np.random.default_rng(0).permutation(4000)[:3000])), expected)
 
 
+def stan_csv(path, draws, settings="method = sample (Default)\n#     save_warmup = false (Default)", leading=0):
+    """As CmdStan 2.39 lays it out: a matrix goes by columns, and comments come before, among and after the rows."""
+    columns = {"lp__": draws["a"], "divergent__": draws["a"] > 2.5, "a": draws["a"]}
+    columns |= {f"b.{i + 1}.{j + 1}": draws["b"][:, i, j] for j in range(3) for i in range(2)}
+    rows = [",".join(map(repr, row)) for row in np.array(list(columns.values()), float).T.tolist()]
+    early = [",".join(["1e3"] * len(columns))] * leading
+    lines = [f"# {settings}", ",".join(columns), *early, "# Adaptation terminated", *rows, "# ", "#  Elapsed Time: 0"]
+    Path(path).write_text("\n".join(lines) + "\n")
+
+
+def test_stans_files_and_fits(command):
+    random = np.random.default_rng(0)
+    draws = {"a": random.normal(size=(2, 400)), "b": random.normal(size=(2, 400, 2, 3)) * [1, 2, 3]}
+    how = {"mean": "b"}
+    expected, chains = decompose(draws, **how), [{name: x[i] for name, x in draws.items()} for i in range(2)]
+    Path("run").mkdir()
+    stan_csv("run/out_1.csv", chains[0])
+    stan_csv("run/out_2.CSV", chains[1], "method = sample\n#  num_warmup = 201\n#  save_warmup = 1\n#  thin = 2", 101)
+    fit = SimpleNamespace(
+        chains=2,
+        divergences=None,
+        stan_variables=lambda: {name: np.concatenate(x) for name, x in draws.items()},
+        method_variables=lambda: {"divergent__": draws["a"].T > 2.5},
+    )
+    for source in ("run", "run/out_*", ["run/out_1.csv", Path("run/out_2.CSV")], fit):
+        assert_same(found := decompose(source, **how), expected)
+        assert (found.diagnostics["divergences"] == np.sum(draws["a"] > 2.5)).all()
+    stan_csv("advi.csv", chains[0], "method = variational", 1)
+    assert_same(decompose("advi.csv", **how), decompose(chains[0], **how))
+
+    Path("fit.toml").write_text(
+        'model = "from_draws"\ndata.file = "run/out_*"\ninputs = { variables = ["a", "b"], mean = "a", sd = 1 }'
+    )
+    assert json.loads(command("decompose", "fit.toml", "--format", "json"))["total"] == decompose(draws, mean="a").total
+
+    text = Path("run/out_1.csv").read_text()
+    for content, message in [
+        (text[: len(text) // 2].rpartition(",")[0], "bad.csv is cut short"),
+        ("\n".join(text.splitlines()[:200]), "bad.csv has 196 draws, but run/out_1.csv has 400"),
+        (text.replace(",a,", ",c,"), "different columns"),
+        ("a,b\n1,2\n", "does not start with CmdStan's settings"),
+    ]:
+        Path("bad.csv").write_text(content)
+        with pytest.raises(ValueError, match=message):
+            decompose(["run/out_1.csv", "bad.csv"])
+    with pytest.raises(FileNotFoundError):
+        decompose("run/other_*.csv")
+
+
 def test_a_guides_draws():
     with lenient():
         guide = AutoNormal(model, init_scale=1.0, init_loc_fn=numpyro.infer.init_to_mean)
@@ -63,16 +118,24 @@ def test_a_guides_draws():
     assert_estimates(decompose(draws), jppv.decompose(EXACT))
 
 
-def test_r_hat_is_arvizs():
+@pytest.mark.parametrize("run", [lambda fn: fn, jax.jit], ids=["NumPy", "JAX"])
+def test_the_diagnostics_are_arvizs(run):
     random = np.random.default_rng(0)
     shifted = np.array([0, 0, 0, 1])[:, None]
-    for draws in (
+    series = [
         random.standard_cauchy((4, 501)) + 5 * shifted,
         random.normal(size=(4, 501)) * (1 + shifted),
         random.poisson(1 + shifted, (4, 501)).astype(float),
-    ):
-        with jax.enable_x64(True):
-            assert jax.jit(split_r_hat)(draws) == pytest.approx(arviz_stats.rhat(draws), rel=1e-10)
+        *(signal.lfilter([1], [1, -memory], random.normal(size=(4, 501))) for memory in (-0.6, 0, 0.7, 0.99)),
+    ]
+    with jax.enable_x64(True):
+        for draws in (np.array(series), np.array(series)[:, :, :14], np.array(series[3:])):
+            found = run(lambda x: mixing(x, 60))(draws)
+            np.testing.assert_allclose(found.r_hat, [arviz_stats.rhat(x) for x in draws], 1e-10)
+            np.testing.assert_allclose(found.ess, [arviz_stats.ess(x) for x in draws], 1e-10)
+        for weights in (np.exp(2 * random.normal(size=4000)), random.pareto(1.2, 4000), random.random(200)):
+            expected = array_stats.pareto_khat(weights, chain_axis=None, r_eff=1, tail="right")
+            assert run(pareto_k)(weights) == pytest.approx(expected, abs=1e-5)
 
 
 def test_short_chains_of_independent_draws_pass():

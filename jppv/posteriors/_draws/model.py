@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 from math import prod
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -16,14 +16,14 @@ from jppv._base.labels import Labels
 from jppv._base.limits import TooLargeError
 from jppv._base.precision import eager_dtype, is_float, unshared
 from jppv._execute import call_staged, pin
-from jppv._protocol import Context, KeywordModel, Model, Outcome, as_keywords, inputs_of, priors, substitute
+from jppv._protocol import Context, KeywordModel, Model, Outcome, Varying, as_keywords, inputs_of, priors, substitute
 from jppv._protocol.graph import DATA, Graph, Node, Y, arrows
 from jppv._result import Decomposition
-from jppv.posteriors._estimates.lattice import NOISE, SPREAD, lattice, read_groups
-from jppv.posteriors._estimates.summary import Mixing, block_weights, in_blocks, mixing, summarise, tails
-from jppv_kernels.diagnostics import INFINITE_TAIL, UNRELIABLE_WEIGHTS, greatest, pareto_k, r_hat_limit
+from jppv.posteriors._estimates.lattice import NOISE, SPREAD, Lattice, lattice, read_groups
+from jppv.posteriors._estimates.summary import block_weights, in_blocks, mixing, summarise, tails, widened, with_tails
+from jppv_kernels.arrays import held
+from jppv_kernels.diagnostics import INFINITE_TAIL, Mixing, pareto_k, pareto_k_limit, r_hat_limit
 from jppv_kernels.jumps import nan_if_jumps
-from jppv_kernels.pointwise import map_points
 from jppv_kernels.ratios import average
 from . import arguments as _columns
 from .source import Source
@@ -34,6 +34,20 @@ MAX_ELEMENTS = 4000
 @priors.lenient()
 def _log_prior(fn: Callable[..., Any], draw: Any, arguments: Any) -> Array:
     return jnp.sum(fn(draw, **as_keywords(arguments)))
+
+
+class _Measured(NamedTuple):
+    """All that a result needs of the draws. The first five fields have a row for each prediction."""
+
+    summaries: Any
+    bias: Any
+    misfit: Any
+    extreme: Any  # the greatest of each of the `Tails`
+    tail_shapes: Any
+    mixed: tuple[Mixing, ...]  # for each variable, and then for Y's means and its variances
+    effective: Any  # the share of the draws that the weights leave
+    pareto_k: Any  # of those from `log_prior`, or None
+    sound: Any  # whether no weight or variance is negative
 
 
 class DrawsModel(KeywordModel):
@@ -51,6 +65,9 @@ class DrawsModel(KeywordModel):
     log_prior: Any = eqx.field(static=True)
     prior_draws: Any  # the draws that `log_prior` reads
     fitted: Any  # the inputs under which the draws were made
+    layout: tuple[int, int] = eqx.field(static=True)  # (chain, draw)
+    lengths: tuple[int, ...] = eqx.field(static=True)  # how many elements of each variable a prediction is given
+    measured: _Measured | None = None  # once it is fitted, in place of the draws
 
     def graph(self) -> Graph:
         latent = (*self.variables, Node("the rest"))
@@ -79,69 +96,77 @@ class DrawsModel(KeywordModel):
             jumps = sum(nan_if_jumps(partial(excluded, name), x) for name, x in floats.items())
             return at(self.arguments) - at(stop_gradient(self.fitted)) + jumps
 
-    def _assessed(self, dtype: np.dtype) -> tuple[Decomposition, dict[str, Array]]:
-        """The result, and for each prediction what could make it invalid."""
-        weights, shared = jnp.asarray(self.weights, dtype), {"divergences": self.divergences}
+    def _lattice(self) -> Lattice:
+        return lattice(self.variables, self.graph(), lambda s: sum(n for i, n in enumerate(self.lengths) if s >> i & 1))
+
+    @np.errstate(all="ignore")
+    def _measure(self, xp: Any, dtype: np.dtype) -> _Measured:
+        """In NumPy or in JAX."""
+        given = (self.weights, self.mean, self.variance, *self.columns)
+        weights, mean, variance, *columns = (xp.asarray(x, dtype) for x in given)
+        sound, k = xp.all(variance >= 0) & xp.all(weights >= 0), None
         if self.log_prior is not None:
-            ratios = jax.nn.softmax(self._log_weights().astype(dtype))
-            weights, shared["pareto_k"] = weights * ratios, pareto_k(greatest(stop_gradient(ratios)))
-        weights, columns = block_weights(weights), [jnp.asarray(x, dtype) for x in self.columns]
-        sizes = [len(x) if own is None else 1 for x, own in zip(columns, self.own)]
-        classes = lattice(self.variables, self.graph(), lambda s: sum(n for i, n in enumerate(sizes) if s >> i & 1))
-        chains = jax.tree.map(lambda *x: jnp.concatenate(x), *map(mixing, columns))
+            logs = xp.asarray(_log_weights(unshared(self)), dtype)
+            ratios = xp.exp(logs - held(logs.max()))
+            weights, k = weights * ratios, pareto_k(ratios)
+        mixed = (*(jax.tree.map(lambda x: x[None], mixing(x).worst()) for x in columns), mixing(mean), mixing(variance))
+        weights, own = block_weights(weights), {i: xp.asarray(x) for i, x in enumerate(self.own) if x is not None}
+        mean, variance, *columns = (in_blocks(x.reshape(len(x), -1)) for x in (mean, variance, *columns))
+        summaries, fit = summarise(self._lattice().subsets, columns, mean, variance, weights, own=own)
+        tail, effective = tails(mean, variance, weights), 1 / xp.maximum(prod(self.layout) * held(weights**2).sum(), 1)
+        return _Measured(summaries, fit.bias, fit.misfit, tail.extremes, tail.k, mixed, effective, k, sound)
 
-        def one(fixed: Any, mean: Array, variance: Array, *own: Array) -> tuple[Decomposition, dict[str, Array]]:
-            columns, weights, chains, shared = fixed
-            picks = iter(own)
-            chosen = [x if index is None else x[next(picks)][None] for x, index in zip(columns, self.own)]
-            both = mixing(jnp.stack([mean, variance]))
-            mixed = Mixing(*map(jnp.append, both, chains)).worst()
-            mean, variance, *chosen = (in_blocks(x.reshape(*x.shape[:-2], -1)) for x in (mean, variance, *chosen))
-            summary, fit = summarise(classes.subsets, chosen, mean, variance, weights)
-            tail = tails(mean, variance, weights)
-            summary = tail.allowed(classes.with_bias(mixed.widened(summary), fit.bias))
-            draws = len(self.weights)
-            measures = {
-                "draws": draws,
-                "own_variance": stop_gradient(summary[NOISE, 0]),
-                "r_hat": mixed.r_hat,
-                "ess": mixed.ess / jnp.maximum(draws * jnp.sum(stop_gradient(weights) ** 2), 1),
-                "lack_of_fit": stop_gradient(average((fit.misfit + fit.bias).max(initial=0), summary[SPREAD, 0])),
-            }
-            return classes.decomposition(summary, "regression", measures | shared), {"tails": tail.k}
+    def needs_fit(self) -> bool:
+        return self.measured is None
 
-        mapped = [jnp.asarray(x, dtype) for x in (self.mean, self.variance)] + [x for x in self.own if x is not None]
-        axes = [(0,) if len(x) > 1 else () for x in mapped]
-        mapped = [x if along else x[0] for x, along in zip(mapped, axes)]
-        found = map_points(one, (columns, weights, chains.worst(), shared), mapped, axes, (prod(self.shape),))
-        return jax.tree.map(lambda x: x.reshape(self.shape + x.shape[1:]), found)
+    def fit(self, context: Context, varying: Varying, wrt: tuple[str, ...]) -> Model:
+        if varying.names or wrt:
+            return self
+        measured = self._measure(np, context.dtype)
+        draws = dict.fromkeys(("columns", "own", "mean", "variance", "weights", "log_prior", "prior_draws"))
+        return substitute(self, {}, measured=measured, **draws)
 
     def point(self, context: Context) -> Outcome:
-        d, checks = self._assessed(context.dtype)
-        valid = (
-            (d.measures["r_hat"] <= r_hat_limit(*self.mean.shape[-2:]))
-            & (checks["tails"] <= INFINITE_TAIL).all(-1)
-            & jnp.isfinite(d.total)
-        )
-        valid &= jnp.all(self.variance >= 0) & jnp.all(self.weights >= 0) & jnp.isfinite(d.parts[0]).all(-1)
-        return d.with_labels(self.labels), valid & (d.measures.get("pareto_k", 0) <= UNRELIABLE_WEIGHTS)
+        found, classes = self.measured or self._measure(jnp, context.dtype), self._lattice()
+
+        def one(row: _Measured, mixed: Mixing) -> tuple[Decomposition, Array]:
+            summary = classes.with_bias(widened(row.summaries, mixed), row.bias)
+            summary = with_tails(summary, row.extreme, row.tail_shapes)
+            measures = {
+                "draws": prod(self.layout),
+                "own_variance": stop_gradient(summary[NOISE, 0]),
+                "r_hat": mixed.r_hat,
+                "ess": mixed.ess * found.effective,
+                "lack_of_fit": stop_gradient(average((row.misfit + row.bias).max(initial=0), summary[SPREAD, 0])),
+                "divergences": self.divergences,
+            } | ({} if found.pareto_k is None else {"pareto_k": found.pareto_k})
+            d = classes.decomposition(summary, "regression", measures)
+            valid = (mixed.r_hat <= r_hat_limit(*self.layout)) & (row.tail_shapes <= INFINITE_TAIL).all()
+            valid &= d.measures.get("pareto_k", 0) <= pareto_k_limit(prod(self.layout))
+            return d, valid & found.sound & jnp.isfinite(d.total) & jnp.isfinite(d.parts[0]).all()
+
+        def for_each(x: Array) -> Array:
+            return jnp.broadcast_to(x, (prod(self.shape), *x.shape[1:]))
+
+        mixed = jax.tree.map(lambda *x: jnp.stack(list(map(for_each, x))), *found.mixed).worst()
+        rows = _Measured(*map(for_each, found[:5]), *[None] * 4)  # type: ignore[arg-type, call-arg]
+        d, valid = jax.tree.map(lambda x: x.reshape(self.shape + x.shape[1:]), jax.vmap(one)(rows, mixed))
+        return d.with_labels(self.labels), valid
 
     def explain_failure(self) -> str:
-        d, checks = _assessed(unshared(self.pinned(eager_dtype())), eager_dtype())
-        if (r_hat := np.max(d.measures["r_hat"])) > (limit := r_hat_limit(*self.mean.shape[-2:])):
-            names = [*self.variables, "Y's mean", "Y's variance"]
-            each = [mixing(jnp.asarray(x, float)).r_hat.max() for x in (*self.columns, self.mean, self.variance)]
+        found = self.measured or self.pinned(eager_dtype())._measure(np, eager_dtype())
+        r_hats = dict(zip([*self.variables, "Y's mean", "Y's variance"], (x.r_hat.max() for x in found.mixed)))
+        if r_hats[worst := max(r_hats, key=r_hats.__getitem__)] > (limit := r_hat_limit(*self.layout)):
             return (
-                f"The chains have not converged: R-hat is {r_hat:.2f} for {names[int(np.argmax(each))]}, and the limit "
-                f"is {limit:.3g}. Sample for longer. Draws that are not from chains must not be sorted."
+                f"The chains have not converged: R-hat is {r_hats[worst]:.2f} for {worst}, and the limit is "
+                f"{limit:.3g}. Sample for longer. Draws that are not from chains must not be sorted."
             )
-        if (k := np.max(d.measures.get("pareto_k", 0))) > UNRELIABLE_WEIGHTS:
+        if (k := found.pareto_k or 0) > (limit := pareto_k_limit(prod(self.layout))):
             return (
                 f"These inputs are out of the draws' reach: the importance weights have a Pareto k of {k:.2f}, above "
-                f"{UNRELIABLE_WEIGHTS}. Sample again under a prior nearer to this one, or a wider one."
+                f"{limit:.2g}. Sample again under a prior nearer to this one, or a wider one."
             )
-        k = np.reshape(checks["tails"], (-1, 2)).max(axis=0)
-        if k.max() > INFINITE_TAIL:
+        if (k := found.tail_shapes.max(axis=0)).max() > INFINITE_TAIL:
             return (
                 f"The predictive variance is infinite or undefined, as far as the draws can tell: Y's "
                 f"{('squared mean', 'variance')[k.argmax()]} has a tail with a Pareto k of {k.max():.2f}. Predict on "
@@ -150,7 +175,7 @@ class DrawsModel(KeywordModel):
         return "The result is not a number: `log_prior` is not finite at these inputs, or the draws overflow."
 
 
-_assessed = jax.jit(DrawsModel._assessed, static_argnums=1)
+_log_weights = jax.jit(DrawsModel._log_weights)
 
 
 def from_draws(
@@ -169,8 +194,8 @@ def from_draws(
     """A model made of posterior draws from any sampler. Its terms are estimated by regression, with standard errors.
 
     Args:
-        draws: a dict of arrays shaped (chain, draw, ...) or (draw, ...), NumPyro's `MCMC`, or ArviZ's result, its
-            NetCDF file or its Zarr store.
+        draws: a dict of arrays shaped (chain, draw, ...) or (draw, ...); NumPyro's `MCMC`; ArviZ's result, its
+            NetCDF file or its Zarr store; a CmdStanPy fit; or CmdStan's CSV files, as a list, a pattern or a folder.
         variables: names in the draws. A tuple of names is one variable, and `{"name": names}` names such a group.
         mean: Y's mean given a draw: a name, a number, an array, or a function of one draw (a dict). An array that
             starts with (chain, draw) has a value for each draw. Further axes are a batch of predictions.
@@ -202,7 +227,7 @@ def from_draws(
     indices = _columns.own_elements(source, groups, own or {})
     shape, labels = _columns.predictions(centre, spread, indices)
     columns = tuple(_columns.elements(source, sites, indices.get(name) is None) for name, sites in groups)
-    elements = sum(1 if name in indices else len(x) for name, x in zip(names, columns))
+    lengths = tuple(1 if name in indices else len(x) for name, x in zip(names, columns))
 
     def flat(x: Any, core: tuple[int, ...] = source.shape) -> Any:
         alike = x.size == prod(core)
@@ -222,9 +247,11 @@ def from_draws(
         log_prior=log_prior,
         prior_draws=None if log_prior is None else _columns.read_by(source, partial(log_prior, **(inputs or {}))),
         fitted=None,
+        layout=(source.shape[0], source.shape[1]),
+        lengths=lengths,
         labels=labels or Labels(),
     )
-    if elements > min(count // 4, MAX_ELEMENTS):
+    if (elements := sum(lengths)) > min(count // 4, MAX_ELEMENTS):
         raise TooLargeError(
             f"The variables have {elements:,} elements in all. The limit is a quarter of the {count:,} draws, and "
             f"{MAX_ELEMENTS:,} at most. Leave the longest out, condition on one element with `own`, or draw more."

@@ -1,10 +1,7 @@
 """Draws as samplers hand them over."""
 
-import os
-import sys
 from collections.abc import Iterator, Mapping
 from math import prod
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,42 +10,11 @@ from jppv._base.labels import Labels, is_labelled, labels_of
 from jppv._base.names import unknown
 from jppv._base.precision import is_traced
 from jppv._protocol.domains import as_numbers
+from .fits import read_fit
 
 _AXES = ("chain", "draw")
 _LEAST = 100  # draws
 _SHORTEST = 12  # draws in a chain
-
-
-def _groups(draws: Any) -> tuple[Any, Any]:
-    """The posterior as a mapping of arrays, and the sampler's statistics."""
-    if isinstance(draws, str | os.PathLike):
-        import xarray as xr
-
-        (path := Path(draws)).stat()
-        try:
-            options: Any = {"engine": "zarr", "consolidated": False} if path.is_dir() else {"engine": "h5netcdf"}
-            with xr.open_datatree(path, **options) as tree:
-                found = [tree[name].to_dataset().load() for name in ("posterior", "sample_stats") if name in tree]
-                return (found[0] if "posterior" in tree else tree.to_dataset().load()), found[-1] if found else {}
-        except OSError:
-            raise ValueError(f"{path} is neither NetCDF nor Zarr. Save the draws with ArviZ's to_netcdf.") from None
-    if "numpyro" in sys.modules and isinstance(draws, sys.modules["numpyro"].infer.MCMC):
-        if draws.last_state is None:
-            raise ValueError("This MCMC object has no draws yet. Call its `run` first.")
-        state = getattr(draws.last_state, "hmc_state", draws.last_state)
-        if np.max(getattr(state, "i", np.inf)) <= draws.num_warmup:
-            raise ValueError("This MCMC object has only warmed up. Call its `run` first.")
-        return draws.get_samples(group_by_chain=True), draws.get_extra_fields(group_by_chain=True)
-    if hasattr(draws, "groups") and hasattr(draws, "posterior"):
-        return draws.posterior, getattr(draws, "sample_stats", {})
-    if is_labelled(draws) and getattr(draws, "name", None) and not isinstance(draws, Mapping):
-        draws = draws.to_dataset()
-    if not isinstance(draws, Mapping):
-        raise TypeError(
-            "`draws` must be a dict of arrays, NumPyro's MCMC object, ArviZ's result, or the path of its NetCDF file "
-            f"or Zarr store; got {draws!r:.80}."
-        )
-    return draws, {}
 
 
 def _apart(values: Any) -> Any:
@@ -99,7 +65,7 @@ class Source(Mapping[str, Any]):
     def __init__(self, draws: Any, first: str, chains: int | None = None, rank: int | None = None) -> None:
         if chains is not None and (not isinstance(chains, int | np.integer) or chains < 1):
             raise ValueError(f"`chains` must be a positive whole number; got {chains!r}.")
-        self._arrays, statistics = _groups(draws)
+        self._arrays, statistics = read_fit(draws)
         self.divergences = float(np.sum(np.asarray(statistics["diverging"]))) if "diverging" in statistics else 0.0
         self._read: dict[str, Any] = {}
         self.labels: dict[str, Labels] = {}

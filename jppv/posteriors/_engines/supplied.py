@@ -10,9 +10,9 @@ from jax.lax import stop_gradient
 
 from jppv._execute import call_staged
 from jppv.posteriors._draws.source import Source
-from jppv.posteriors._estimates.summary import block_weights, in_blocks, mixing
+from jppv.posteriors._estimates.summary import block_weights, in_blocks, mixing, widened
 from jppv.posteriors._numpyro import NEW, Point, Program, Role, Target, Trace, compiled, repeat
-from jppv_kernels.diagnostics import INFINITE_TAIL, UNRELIABLE_WEIGHTS, greatest, pareto_k, r_hat_limit
+from jppv_kernels.diagnostics import INFINITE_TAIL, pareto_k, pareto_k_limit, r_hat_limit
 from jppv_kernels.ratios import average
 from .engine import DeclinedError, Problem
 from .mcmc import nuts, rounds
@@ -74,18 +74,19 @@ def _judge(
     watched = jnp.concatenate([trace.mean, *trace.variables], axis=-1).reshape(weights.size, -1)[: chains * length]
     mixed = mixing(watched.T.reshape(-1, chains, length)).worst()
     values, _, measures = rounds.conclude(program, options, found)
-    values = jax.tree.map(mixed.widened, values)
+    values = jax.tree.map(lambda x: widened(x, mixed), values)
     shared = {
         "draws": chains * length,
         "r_hat": mixed.r_hat,
         "ess": mixed.ess / (chains * length * jnp.sum(weights**2)),
         "divergences": supplied.divergences,
-        "pareto_k": pareto_k(greatest(weights.ravel())),
+        "pareto_k": pareto_k(weights.ravel()),
     }
     measures |= {name: jnp.broadcast_to(x, measures["lack_of_fit"].shape).astype(float) for name, x in shared.items()}
+    unreliable = shared["pareto_k"] > pareto_k_limit(chains * length)
     cases = {
         Status.UNFINISHED: mixed.r_hat > r_hat_limit(chains, length),
-        Status.FOREIGN: ~(drift < 0.4 + 5 / jnp.sqrt(mixed.ess)) | (shared["pareto_k"] > UNRELIABLE_WEIGHTS),
+        Status.FOREIGN: ~(drift < 0.4 + 5 / jnp.sqrt(mixed.ess)) | unreliable,
         Status.NOT_FINITE: ~jnp.isfinite(values.summaries).all(),
         Status.INFINITE: found.tails.k.max() > INFINITE_TAIL,
     }

@@ -15,7 +15,7 @@ from jppv.posteriors._engines.points import Points
 from jppv.posteriors._engines.solution import Solution, Values
 from jppv.posteriors._estimates.lattice import SPREAD, SUBSETS
 from jppv.posteriors._numpyro import Program, Target
-from jppv_kernels.diagnostics import greatest, pareto_k
+from jppv_kernels.diagnostics import pareto_k
 from jppv_kernels.estimate import stderr
 from . import far_points, run
 from .reweighting import Draws, at_target, traces, weigh
@@ -37,7 +37,7 @@ def _reach(fixed: tuple[Target, Draws], changes: dict[str, Array], _: np.dtype) 
     same = jax.tree.map(lambda x, y: jnp.isclose(x, y, rtol=1e-6, atol=0).all(), trace, traces(anchor, draws))
     return True, {
         "share": jnp.where(same.limits, jnp.nan_to_num(1 / jnp.sum(weights**2) / len(weights)), 0),
-        "pareto_k": pareto_k(greatest(weights)),
+        "pareto_k": pareto_k(weights),
         "moved": ~(same.mean & jnp.stack(same.variables).all()),
     }
 

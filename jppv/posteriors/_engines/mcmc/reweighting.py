@@ -18,8 +18,6 @@ from jppv.posteriors._estimates.summary import summarise
 from jppv.posteriors._numpyro import Point, Target, Trace, compiled
 from jppv_kernels.estimate import weighted_mean
 from jppv_kernels.jumps import nan_if_jumps
-from jppv_kernels.pointwise import map_points
-from jppv_kernels.regression import Fit
 
 
 class Draws(NamedTuple):
@@ -46,17 +44,10 @@ def weigh(draws: Draws, trace: Trace) -> tuple[Array, Array]:
     return draws.weights * ratios / mean[0], (mean / mean[0]).at[0].set(peak + jnp.log(mean[0]))
 
 
-def by_prediction(
-    subsets: tuple[int, ...], trace: Trace, weights: Array, rich: bool, keep: Any = None
-) -> tuple[Array, Fit]:
-    """Each prediction's summary and fit. Of the residuals, only those at the places `keep` in each block."""
-
-    def one(fixed: tuple[list[Array], Array], mean: Array, variance: Array) -> tuple[Array, Fit]:
-        summary, fit = summarise(subsets, fixed[0], mean, variance, fixed[1], rich)
-        return summary, fit._replace(residuals=None if keep is None else fit.residuals[..., keep])
-
-    variables, mapped = ([jnp.moveaxis(x, -1, 0) for x in xs] for xs in (trace.variables, (trace.mean, trace.variance)))
-    return map_points(one, (variables, weights), mapped, [(0,), (0,)], (len(mapped[0]),))
+def by_prediction(trace: Trace) -> tuple[list[Any], Any, Any]:
+    """The variables, the means and the variances, with the axes of the draws last."""
+    *variables, mean, variance = (x.transpose(2, 0, 1) for x in (*trace.variables, trace.mean, trace.variance))
+    return variables, mean, variance
 
 
 @compiled(static=("wrt", "rich"))
@@ -80,7 +71,7 @@ def at_target(
         trace = traces(target.substitute(changes), draws)
         jumps = sum(nan_if_jumps(partial(direct, name), x) for name, x in changes.items())
         weights, log_ratio = weigh(draws, trace._replace(log_density=trace.log_density + jumps))
-        summaries, fit = by_prediction(target.program.lattice.subsets, trace, weights, rich)
+        summaries, fit = summarise(target.program.lattice.subsets, *by_prediction(trace), weights, rich=rich)
         return Values(summaries, log_ratio), fit.bias
 
     return jacobian(values, target.at(wrt)) if wrt else (*values({}), {})

@@ -8,13 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jppv._base.precision import in_transform
+from jppv._protocol import priors
 from jppv.posteriors._engines.solution import Values
 from jppv.posteriors._estimates.lattice import SPREAD, SUBSETS
-from jppv.posteriors._estimates.summary import Tails, tails
+from jppv.posteriors._estimates.summary import Tails, summarise, tails, with_tails
 from jppv.posteriors._numpyro import Point, Program, Role, Target, Trace, compiled
 from jppv_kernels import bridge, metric
 from jppv_kernels.estimate import beyond_noise, stderr, weighted_mean
 from jppv_kernels.ratios import average
+from jppv_kernels.regression import Fit
 from . import nuts
 from .resampling import Inner, resample, starts
 from .reweighting import Draws, by_prediction, reweighted, traces
@@ -83,20 +86,25 @@ def _log_evidence(target: Target, chains: nuts.Chains, points: Point, weights: A
     return bridge.log_mass(posterior, proposed, weights)
 
 
-@compiled(static=("subsets", "held", "count"))
-def _assess(
-    subsets: tuple[int, ...], trace: Trace, weights: Array, inner: Inner, held: tuple[int, ...], count: int
-) -> Round:
-    picks, rows = starts(weights.shape[1], count), np.array(held, int)
-    summaries, fit = by_prediction(subsets, trace, weights, True, picks)
+def _regressed(subsets: tuple[int, ...], trace: Trace, weights: Array, count: int) -> tuple[Array, Fit, Tails]:
+    """In NumPy, unless under a transform: as a program this would be the slowest one to compile."""
+    series = trace._replace(point=None, location=None, scale=None, limits=None), weights
+    trace, weights = series if in_transform() else jax.tree.map(np.asarray, series)
+    variables, means, variances = by_prediction(trace)
+    found = summarise(subsets, variables, means, variances, weights, keep=starts(weights.shape[1], count))
+    return *found, tails(means, variances, weights)
+
+
+@compiled(static=("held", "count"))
+def _assess(regressed: Any, mean: Array, weights: Array, inner: Inner, held: tuple[int, ...], count: int) -> Round:
+    (summaries, fit, extremes), picks, rows = regressed, starts(weights.shape[1], count), np.array(held, int)
     share = weights[:, picks] / weights[:, picks].sum()
-    fitted = jnp.moveaxis(trace.mean[:, picks], -1, 0)[:, None] - fit.residuals[:, rows]
+    fitted = jnp.moveaxis(mean[:, picks], -1, 0)[:, None] - fit.residuals[:, rows]
     averages, near, apart = (jnp.moveaxis(x, -1, 0) for x in inner[:3])
     products = (averages[..., 0] - fitted) * (averages[..., 1] - fitted)
     excess = weighted_mean(share, products)
     near, apart, stuck = (jnp.sum(share * x, axis=(2, 3)) for x in (near, apart, products * inner.stuck))
     values = Values(summaries, jnp.zeros_like(summaries[0, 0]))
-    extremes = jax.vmap(tails, (2, 2, None))(trace.mean, trace.variance, weights)
     resampled = summaries[:, SPREAD, None] - fit.crossed[:, rows] + excess
     return Round(values, fit.bias, fit.misfit, extremes, resampled, excess, near, apart, stuck, {})
 
@@ -120,9 +128,9 @@ def measure(
         shape = (0, *draws.weights[:, starts(draws.weights.shape[1], count)].shape)
         none = np.zeros((*shape, trace.mean.shape[-1]), trace.mean.dtype)
         inner = Inner(np.stack([none, none], axis=3), none, none, np.zeros(shape, bool))  # type: ignore[arg-type]
-    # Without the coordinates, models whose variables are alike share this program, the slowest one to compile.
-    predicted = trace._replace(point=None, location=None, scale=None, limits=None)
-    found = _assess(program.lattice.subsets, predicted, draws.weights, inner, held, count)
+    with priors.lenient():
+        regressed = _regressed(program.lattice.subsets, trace, draws.weights, count)
+    found = _assess(regressed, trace.mean, draws.weights, inner, held, count)
     if options.evidence:
         log_evidence = _log_evidence(target, chains, points, draws.weights, keys[1])
         found = found._replace(values=found.values._replace(log_evidence=log_evidence))
@@ -144,7 +152,7 @@ def conclude(program: Program, options: Options, found: Round) -> tuple[Values, 
     lattice, rows = program.lattice, np.array(options.held(program), int)
     few = np.array([sum(site.size for site in program.held(lattice.subsets[i])) <= 2 for i in rows], bool)
 
-    def one(summary: Array, found: Round) -> tuple[Array, Array, dict[str, Array]]:
+    def one(summary: Array, found: Round, *tail: Array) -> tuple[Array, Array, dict[str, Array]]:
         excess, spread = beyond_noise(found.excess[:, 0], stderr(found.excess)), summary[SPREAD, 0]
         # Chains that are caught in one mode of a conditional look well mixed. Over one or two coordinates the
         # regression's cells see all there is, so an excess that they do not bear out is such a case.
@@ -158,9 +166,10 @@ def conclude(program: Program, options: Options, found: Round) -> tuple[Values, 
         summary = lattice.with_bias(summary.at[SUBSETS.start + rows].set(chosen), bias)
         measures = {"lack_of_fit": average(misfit.max(initial=0), spread)}
         measures |= {"inner_autocorrelation": autocorrelation(found).max()} if len(rows) else {}
-        return found.tails.allowed(summary), average(bias.max(initial=0), lattice.explained(summary)), measures
+        return with_tails(summary, *tail), average(bias.max(initial=0), lattice.explained(summary)), measures
 
-    summaries, bias, measures = jax.vmap(one)(found.values.summaries, found._replace(values=None, derivatives={}))
+    rest, tail = found._replace(values=None, derivatives={}), (found.tails.extremes, found.tails.k)
+    summaries, bias, measures = jax.vmap(one)(found.values.summaries, rest, *tail)
     return found.values._replace(summaries=summaries), bias.max(), measures
 
 
