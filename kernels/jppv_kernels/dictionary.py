@@ -21,7 +21,7 @@ from .estimate import BLOCKS
 FOLDS = 4
 _LEVELS = (0, 0.15, 0.28, 0.45, 0.7, 1)  # nested dictionaries, by their products' cost as a share of the greatest
 _COORDINATES = 8  # beyond these, the longest vectors enter products through two indices each
-_MOST_STORED = 2**22  # numbers in a dictionary that NumPy keeps whole
+_MOST_STORED = 2**24  # numbers in a dictionary that NumPy keeps whole
 
 
 class Design(NamedTuple):
@@ -81,7 +81,7 @@ def least_squares(gram: Any, moments: Float[Any, "targets columns"]) -> Any:
     return matmul(matmul(moments, white.T), white)
 
 
-def in_pieces(x: Any, pieces: int) -> Any:
+def in_pieces(x: Any, pieces: int = BLOCKS // FOLDS) -> Any:
     """The last axis cut into folds and their pieces, which go first."""
     cut = x.reshape(*x.shape[:-1], FOLDS, pieces, x.shape[-1] // FOLDS // pieces)
     return namespace(x).moveaxis(cut, (-3, -2), (0, 1))
@@ -138,9 +138,7 @@ class Elements:
         pairs = (basis.standardise(basis.paired(raw[i], raw[j]))[None] for i, j in design.pairs)
         self.linear = xp.concatenate([xp.ones_like(weights)[None], *self.variables, *pairs])
         self.columns = xp.concatenate([self.linear, basis.standardise(self.linear[1 + design.squares] ** 2)])
-        self._whole = xp is np and len(design.needs) * len(weights) <= _MOST_STORED
-        self._cut = partial(in_pieces, pieces=1 if self._whole else BLOCKS // FOLDS)
-        self.gram = by_fold(lambda x: matmul(x[0] * x[1][None], x[0].T), (self._cut(self.columns), self._cut(weights)))
+        self.gram = by_fold(lambda x: matmul(x[0] * x[1][None], x[0].T), (in_pieces(self.columns), in_pieces(weights)))
 
     def _coordinates(self, target: Any) -> Any:
         """Each element of a short variable. For a long one, its linear and its quadratic part in a fit on them all."""
@@ -161,14 +159,27 @@ class Elements:
         ranks, factors = each(partial(basis.factors, degree=design.degree), self._coordinates(target))
         factors = xp.concatenate([self.columns[:1], factors.reshape(-1, len(self.weights))])
         every = np.arange(len(design.needs))
-        found = Dictionary(self._cut(self.columns), self._cut(factors), design.products, None, every, ranks)
-        if self._whole:
-            found = found._replace(stored=each(partial(each, found._columns), found[:2]), factors=None)
+        found = Dictionary(in_pieces(self.columns), in_pieces(factors), design.products, None, every, ranks)
+        if xp is np and len(every) * len(self.weights) <= _MOST_STORED:
+            return self._whole(found, factors)
 
         def with_products(piece: tuple[Any, Any]) -> Any:
             columns = found._columns(piece[0])
             return matmul(columns[plain:] * piece[1][None], columns.T)
 
         # The elements' own part stands apart, so that predictions which differ only in their products can share it.
-        lower = by_fold(with_products, (found[:2], self._cut(self.weights)))
+        lower = by_fold(with_products, (found[:2], in_pieces(self.weights)))
         return found._replace(gram=xp.block([[self.gram, lower[..., :plain].mT], [lower]]))
+
+    def _whole(self, dictionary: Dictionary, factors: np.ndarray) -> Dictionary:
+        """With the products stored too."""
+        whole = np.empty((len(dictionary.kept), len(self.weights)), factors.dtype)
+        whole[: len(self.columns)] = self.columns
+        for row, product in zip(whole[len(self.columns) :], self.design.products):
+            row[:] = reduce(mul, (factors[at] for at in product if at))
+
+        def gram(piece: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+            return (scaled := piece[0] * np.sqrt(piece[1])) @ scaled.T  # which NumPy sees to be symmetric
+
+        grams = by_fold(gram, (in_pieces(whole, 4), in_pieces(self.weights, 4)))
+        return dictionary._replace(stored=in_pieces(whole, 1), factors=None, gram=grams)

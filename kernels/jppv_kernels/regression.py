@@ -25,6 +25,7 @@ from .ratios import average
 
 _IN_SAMPLE = FOLDS / (2 * FOLDS - 1)  # the weight at which the two biases cancel
 _FITS = 32  # of a subset and a target, that share a pass over the dictionary
+_KEPT = 15  # subsets
 _FEW = 3  # coordinates, over which the dictionary alone is usually enough
 _ENOUGH = 5e-4  # as it is if it may have missed no more than this share of the variance
 
@@ -90,6 +91,9 @@ class Regression:
         self.weights, self.subsets, self.rich, self.xp = weights, subsets, rich, namespace(weights)
         self.elements = Elements(self.design, raw, weights.ravel())
         self.shared = None if any(self.design.reduced) else self.elements.dictionary()
+        # A few subsets' factorisations are kept for the next targets.
+        self._keeps = self.xp is np and self.shared is not None and len(subsets) <= _KEPT
+        self._factors: dict[Any, tuple[Any, Any]] = {}
 
     def fit(self, means: Float[Any, "targets BLOCKS n"]) -> Fit:
         """Regress each of these."""
@@ -128,7 +132,7 @@ class Regression:
 
         def narrowed(group: np.ndarray) -> Fit:
             wanted = np.any(self.design.needs & ~subsets[group, None] == 0, axis=0)
-            own = dictionary if wanted.all() else dictionary.narrowed(wanted)
+            own = dictionary if wanted.mean() > 0.6 else dictionary.narrowed(wanted)
             return self._group(own, y, curved, *_subsets(self.design, own.kept, subsets[group], y.shape[1]))
 
         if self.xp is np:
@@ -149,13 +153,23 @@ class Regression:
         moments = dictionary.moments((targets * w[None, None] if curved else weighted).reshape(-1, len(w))).reshape(
             FOLDS, *targets.shape[:2], -1
         )
-        # Padding points at a column of zeros.
-        gram, moments = xp.pad(dictionary.gram, [(0, 0), (0, 1), (0, 1)]), xp.pad(moments, [(0, 0)] * 3 + [(0, 1)])
-        levels, linear = np.append(self.design.levels[dictionary.kept], 0), np.sum(dictionary.kept < self.design.linear)
-        square = held(xp.sum(weighted * y, axis=1))
-        solvers = [partial(_solve, gram, levels, linear, len(w), square, width, widths[0]) for width in widths]
+        moments, square = _padded(moments, 1), held(xp.sum(weighted * y, axis=1))  # padding points at zeros
+        grams = _padded(_padded(dictionary.gram, 1).mT, 1)
+        kept = np.append(dictionary.kept, -1)
+        levels = np.append(self.design.levels[dictionary.kept], 0)
+
+        def solve_at(width: int, columns: Any, moments: Any) -> tuple[Any, Any]:
+            columns, level = columns[:width], xp.asarray(levels)[columns[:width]]
+            key = kept[columns].tobytes() if self._keeps else None
+            if (factors := self._factors.get(key)) is None:
+                linear = columns < np.sum(dictionary.kept < self.design.linear)
+                factors = _factorise(grams[:, columns[:, None], columns[None]], level, linear, len(w))
+                self._factors |= {key: factors} if self._keeps else {}
+            coefficients, gain = _solve(*factors, level, levels.max() + 1, square, moments[..., columns])
+            return _padded(coefficients, widths[0] + 1 - width), gain
 
         def solve(row: tuple[_Subset, Any]) -> tuple[Any, Any]:
+            solvers = [partial(solve_at, width) for width in widths]
             coefficients, gain = switch(row[0].width, solvers, row[0].columns, moments[:, row[1]])
             return coefficients[..., row[0].places], gain
 
@@ -191,37 +205,42 @@ class Regression:
         return each(curve, (basis.standardise(indices), weighted))
 
 
-def _solve(
-    grams: Any, levels: Any, linear: Any, draws: int, square: Any, width: int, widest: int, columns: Any, moments: Any
-) -> tuple[Any, Any]:
-    """A subset's coefficients, shaped (fold, in sample and out, kind, target, widest + 1), and what its richest level
-    gained over the next. `moments` are shaped (fold, kind, target, column)."""
-    xp, columns = namespace(grams), columns[:width]
-    grams, moments, level = (
-        grams[:, columns[:, None], columns[None]],
-        moments[..., columns],
-        xp.asarray(levels)[columns],
-    )
+def _padded(x: Any, zeros: int) -> Any:
+    return namespace(x).concatenate([x, namespace(x).zeros((*x.shape[:-1], zeros), x.dtype)], axis=-1)
+
+
+def _with_total(by_fold: Any) -> Any:
+    return namespace(by_fold).concatenate([by_fold.sum(axis=0, keepdims=True), by_fold])
+
+
+def _training(with_total: Any) -> Any:
+    """From sums over all the folds and over each: those over all, and over all but each."""
+    shares = np.vstack([np.ones(FOLDS), 1 - np.eye(FOLDS)]).astype(with_total.dtype)
+    return matmul(namespace(with_total).asarray(shares), with_total[1:].reshape(FOLDS, -1)).reshape(with_total.shape)
+
+
+def _factorise(grams: Any, level: Any, linear: Any, draws: int) -> tuple[Any, Any]:
+    """For the fit in sample, and then for that without each fold: the inverse root, and the Gram matrix to judge by."""
     # A twentieth of a draw keeps a product tame where the draws of other folds do not reach.
-    ridge = xp.where(level > 0, 0.05 / draws, 0).astype(grams.dtype)
+    ridge, grams = namespace(grams).where(level > 0, 0.05 / draws, 0).astype(grams.dtype), _with_total(grams)
+    return each(lambda gram: inverse_root(ridged(gram, ridge, linear)), _training(grams)), grams
+
+
+def _solve(whites: Any, grams: Any, level: Any, levels: int, square: Any, moments: Any) -> tuple[Any, Any]:
+    """A subset's coefficients, shaped (fold, in sample and out, kind, target, column), and what its richest level
+    gained over the next. `moments` are shaped (fold, kind, target, column)."""
+    xp, width, moments = namespace(grams), len(level), _with_total(moments)
+    rotated = matmul(_training(moments).reshape(1 + FOLDS, -1, width), whites.mT).reshape(moments.shape)
     # Columns rise in level, so each level's system is a leading block of the one factorisation.
-    within = level[None] <= xp.arange(levels.max() + 1)[:, None]
+    within = level[None] <= xp.arange(levels)[:, None]
 
-    def without(fold: Any) -> tuple[Any, Any, Any]:
-        """With no fold left out, the loss is in sample."""
-        out = (xp.arange(FOLDS) == fold).astype(grams.dtype)
-        gram, moment, held_gram, held_moment = (
-            matmul(shares, x.reshape(FOLDS, -1)).reshape(x.shape[1:])
-            for shares in (1 - out, xp.where(fold < 0, 1, out))
-            for x in (grams, moments)
-        )
-        white = inverse_root(ridged(gram, ridge, columns < linear))
-        rotated = matmul(moment.reshape(-1, width), white.T).reshape(moment.shape)
-        nested = held(matmul(xp.where(within[:, None], rotated[:1], 0).reshape(-1, width), white))
-        excess = matmul(nested, held(held_gram)).reshape(len(within), -1, width) - 2 * held(held_moment[:1])
-        return white, rotated, xp.sum(nested.reshape(excess.shape) * excess, axis=-1)
+    def loss(fold: tuple[Any, ...]) -> Any:
+        white, gram, rotated, moment = fold
+        nested = matmul(xp.where(within[:, None], rotated[None], 0).reshape(-1, width), white)
+        excess = matmul(nested, gram).reshape(levels, -1, width) - 2 * moment[None]
+        return xp.sum(nested.reshape(excess.shape) * excess, axis=-1)
 
-    whites, rotated, losses = each(without, np.arange(-1, FOLDS), xp)
+    losses = each(loss, held((whites, grams, rotated[:, 0], moments[:, 0])))
     inside, outside = (xp.maximum(square[None] + x, 1e-30) for x in (losses[0], losses[1:].sum(axis=0)))
     # Leaning a little towards the out-of-fold loss keeps out a level that only adds noise.
     best, top = xp.argmin(0.45 * xp.log(inside) + 0.55 * xp.log(outside), axis=0), level.max()
@@ -229,7 +248,7 @@ def _solve(
     gain = xp.where((best >= top) & (top > 0), xp.maximum(fair[top - 1] - fair[top], 0), 0)
     every = matmul(xp.where(within[best][None, None], rotated, 0).reshape(1 + FOLDS, -1, width), whites)
     both = xp.stack([xp.broadcast_to(every[:1], every[1:].shape), every[1:]], axis=1)
-    return xp.pad(both, [(0, 0)] * 3 + [(0, widest + 1 - width)]).reshape(FOLDS, 2, *moments.shape[1:3], -1), gain
+    return both.reshape(FOLDS, 2, *moments.shape[1:]), gain
 
 
 def _assess(y: Any, weights: Any, ranks: Any, left: Any, bins: Any, gain: Any, bend: Any = 1) -> Fit:

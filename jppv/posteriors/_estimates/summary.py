@@ -25,7 +25,7 @@ from jppv_kernels.pointwise import map_points
 from jppv_kernels.regression import Fit, Regression
 from .lattice import NOISE, SPREAD
 
-_CHUNK = 2**18  # numbers of a series that NumPy takes at a time
+_CHUNK = 2**19  # numbers of a series that NumPy takes at a time
 _MANY_DRAWS = 2**14  # from which one prediction's matrix products gain from several threads
 _libraries = cache(ThreadpoolController)
 
