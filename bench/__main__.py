@@ -6,7 +6,7 @@ import sys
 
 import jax
 
-from . import accuracy, agreement, calls, derivatives, device, posteriors, process, scale, sweeps, verbs
+from . import accuracy, agreement, calls, derivatives, device, draws, posteriors, process, scale, sweeps, verbs
 from .timing import HEADER
 
 GROUPS = {
@@ -18,7 +18,9 @@ GROUPS = {
     "sampling": posteriors.sampling,
     "anchors": posteriors.anchors,
     "gallery": agreement.gallery,
-    "draws": posteriors.draws,
+    "draws": draws.beside_earth,
+    "batches": draws.batches,
+    "hard-draws": draws.hard_cases,
     "coverage": posteriors.coverage,
     "derivatives": derivatives.exact,
     "sampled-derivatives": derivatives.sampled,

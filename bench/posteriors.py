@@ -1,22 +1,18 @@
-"""NumPyro models and draws: their speed beside NUTS and R's `earth`, and whether their errors cover the truth."""
+"""NumPyro models beside NUTS, and whether the errors of every estimate cover the truth."""
 
 import itertools
-import shutil
-import subprocess
-import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from scipy import signal, special, stats
 
 import jppv
 from . import baselines
+from .draws import FUNCTIONS, NAMES, SUBSETS, chains, true_shares
 from .sweeps import SE, Y
 from .timing import Row, compare, seconds
 
@@ -101,96 +97,6 @@ def anchors() -> Iterator[Row]:
     yield Row("eight schools, 12 x 12 wide priors", "worst error over the explained variance", worst, 0.07, True)
 
 
-def _correlation(first_two: float, others: float = 0) -> np.ndarray:
-    matrix = np.full((5, 5), others) + (1 - others) * np.eye(5)
-    matrix[0, 1] = matrix[1, 0] = first_two
-    return matrix
-
-
-# For each: the correlation of five normal scores, their transform, and m.
-FUNCTIONS: dict[str, tuple[np.ndarray, Callable[..., Any], Callable[..., Any]]] = {
-    "sin x1 + x2 x3 + x4^2 / 2 + 0.3 x5": (
-        _correlation(0.6),
-        np.asarray,
-        lambda x: np.sin(x[0]) + x[1] * x[2] + x[3] ** 2 / 2 + 0.3 * x[4],
-    ),
-    "Ishigami": (
-        _correlation(0),
-        lambda z: np.pi * (2 * special.ndtr(z) - 1),
-        lambda x: np.sin(x[0]) * (1 + 0.1 * x[2] ** 4) + 7 * np.sin(x[1]) ** 2,
-    ),
-    "Friedman": (
-        _correlation(0),
-        special.ndtr,
-        lambda x: 10 * np.sin(np.pi * x[0] * x[1]) + 20 * (x[2] - 0.5) ** 2 + 10 * x[3] + 5 * x[4],
-    ),
-    "logistic": (_correlation(0.5, 0.5), np.asarray, lambda x: special.expit(2 * x[0] - x[1] + x[2] + 2 * x[3] - 1)),
-    "steps": (_correlation(0.6), np.asarray, lambda x: (x[0] > 0.3) + (x[1] > -0.5) * x[2] + np.maximum(x[3], x[4])),
-}
-NAMES = tuple("abcde")
-SUBSETS = [[i for i in range(5) if mask >> i & 1] for mask in range(1, 32)]
-# With its default of 21 terms, earth stops long before it fits these.
-_EARTH = """
-suppressMessages(library(earth)); d <- as.matrix(read.table(commandArgs(TRUE)))
-fit <- function(s) earth(d[, which(bitwAnd(s, 2^(0:4)) > 0), drop = FALSE], d[, 6], degree = 3, nk = {terms})$rsq
-took <- system.time(v <- sapply(1:31, fit)); cat(took[3], v)
-"""
-
-
-def _true_shares(correlation: np.ndarray, transform: Callable[..., Any], m: Callable[..., Any]) -> np.ndarray:
-    """v(S) / Var m, from pairs of quasi-random points that share their scores in S."""
-    z = stats.norm.ppf(stats.qmc.Sobol(10, seed=0).random(2**18).T)
-    first, second = np.linalg.cholesky(correlation) @ z.reshape(2, 5, -1)
-    pairs = (
-        second + correlation[:, s] @ np.linalg.solve(correlation[np.ix_(s, s)], (first - second)[s]) for s in SUBSETS
-    )
-    values = m(transform(first))
-    return np.array([1 - np.mean((values - m(transform(other))) ** 2) / 2 / values.var() for other in pairs])
-
-
-def _shares(x: np.ndarray, m: np.ndarray) -> np.ndarray:
-    d = jppv.decompose(
-        jppv.from_draws(dict(zip(NAMES, x.reshape(5, 4, -1))), variables=NAMES, mean=m.reshape(4, -1), sd=0)
-    )
-    return np.array([d.explained([NAMES[i] for i in subset]) for subset in SUBSETS]) / d.total
-
-
-def _earth(x: np.ndarray, m: np.ndarray, terms: int) -> tuple[float, np.ndarray]:
-    with tempfile.TemporaryDirectory() as folder:
-        np.savetxt(file := Path(folder) / "draws.txt", np.vstack([x, m]).T)
-        command = ["Rscript", "-e", _EARTH.format(terms=terms), str(file)]
-        took, *shares = map(float, subprocess.run(command, check=True, capture_output=True, text=True).stdout.split())
-    return took, np.array(shares)
-
-
-def draws() -> Iterator[Row]:
-    """Against earth, if `Rscript` is on the path. Errors are root mean squares over the subsets and four samples."""
-    for case, (correlation, transform, m) in FUNCTIONS.items():
-        truth, root = _true_shares(correlation, transform, m), np.linalg.cholesky(correlation)
-        samples = [
-            (x := transform(root @ np.random.default_rng(seed).normal(size=(5, 20_000))), m(x)) for seed in range(4)
-        ]
-        first, *warm = (seconds(partial(_shares, *sample)) for sample in samples)
-        error = np.sqrt(np.mean([(_shares(*sample) - truth) ** 2 for sample in samples]))
-        yield Row(case, "error in v(S) / Var m", error, first=first, warm=float(np.median(warm)))
-        for terms in (21, 100) if shutil.which("Rscript") else ():
-            took, shares = zip(*(_earth(*sample, terms) for sample in samples))
-            yield Row(case, f"speed over earth, {terms} terms", np.median(took) / np.median(warm), 5)
-            yield Row(
-                case, f"error over earth's, {terms} terms", error / np.sqrt(np.mean((shares - truth) ** 2)), 1, True
-            )
-
-
-def _chains(seed: int, memory: float) -> jppv.Model:
-    """Four autoregressive chains of 1,000, for the first of `FUNCTIONS` in its first three variables."""
-    z = np.random.default_rng(seed).normal(size=(5, 4, 1500))
-    correlation, _, m = next(iter(FUNCTIONS.values()))
-    x = np.tensordot(
-        np.linalg.cholesky(correlation), signal.lfilter([(1 - memory**2) ** 0.5], [1, -memory], z)[..., 500:], 1
-    )
-    return jppv.from_draws(dict(zip(NAMES, x)), variables=NAMES[:3], mean=m(x), sd=0)
-
-
 def coverage() -> Iterator[Row]:
     """The share of the non-zero terms that lie within two standard errors of the truth."""
 
@@ -224,7 +130,7 @@ def coverage() -> Iterator[Row]:
 
     correlation, transform, m = next(iter(FUNCTIONS.values()))
     variance = (1 - np.exp(-2)) / 2 + 1 + 0.5 + 0.09
-    v = dict(zip((frozenset(NAMES[i] for i in s) for s in SUBSETS), variance * _true_shares(correlation, transform, m)))
+    v = dict(zip((frozenset(NAMES[i] for i in s) for s in SUBSETS), variance * true_shares(correlation, transform, m)))
 
     class Truth:
         def term(self, name: str, given: tuple[str, ...]) -> float:
@@ -232,5 +138,5 @@ def coverage() -> Iterator[Row]:
 
     terms = partial(_terms, variables=NAMES[:3])
     for memory in (0, 0.5, 0.9):
-        estimate = partial(lambda memory, seed: jppv.decompose(_chains(seed, memory)), memory)
+        estimate = partial(lambda memory, seed: jppv.decompose(chains(seed, memory)), memory)
         yield row(f"draws with autocorrelation {memory}", estimate, terms, terms(Truth()).round(3))

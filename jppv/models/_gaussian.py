@@ -67,7 +67,7 @@ class Gaussian(Model):
         measures = dict[str, Any]()
         if len(self.covariance) == k + 1:
             layout: Layout = Halved(k)
-            valid, total, residual, terms = scalar_terms(self.covariance, allowed)
+            valid, total, residual, terms = scalar_terms(self.covariance, allowed, MOST_ROUNDING)
         else:
             layout, valid = Dense(k), is_covariance(self.covariance, allowed)
             covariance = (self.covariance + self.covariance.T) / 2

@@ -34,7 +34,7 @@ def _whitened(x: Any) -> Any:
 
 
 def _found(x: Any, residuals: Float[Any, "targets n"]) -> Any:
-    """The variance that low powers are seen to explain beyond noise. The residuals are multiplied by the weights."""
+    """The variance that low powers explain surely, and probably. The residuals are multiplied by the weights."""
     xp, identity = namespace(x), namespace(x).eye(len(x), dtype=x.dtype)[None]
     bounded = basis.standardise(xp.stack(basis.legendre(xp.tanh(x / 2), 5)[1:])).reshape(-1, x.shape[1])
     z, curves = (y.reshape(len(y), _PARTS, -1).transpose(1, 0, 2) for y in (_whitened(x), bounded))
@@ -48,11 +48,11 @@ def _found(x: Any, residuals: Float[Any, "targets n"]) -> Any:
             third = each(lambda p: matmul(p[0][:, None] * (p[0] * p[1])[None], p[0].T), (z, r))
             lower = identity[..., None] * first[:, None, None]
             features.append((third - lower - lower.swapaxes(1, 3) - lower.swapaxes(2, 3)) / 6**0.5)
-        total = xp.zeros((), x.dtype)
+        total, least = xp.zeros(2, x.dtype), xp.asarray([3.5, 0.5], x.dtype)
         for sums in (feature.reshape(_PARTS, -1) for feature in features):
             products = xp.triu(matmul(sums, sums.T), 1)
             ratio = average(products.sum(), xp.sqrt(xp.sum(products**2)))
-            total = total + 2 * products.sum() * xp.clip((ratio - 3.5) / 1.5, 0, 1)
+            total = total + 2 * products.sum() * xp.clip((ratio - least) / 1.5, 0, 1)
         return total
 
     return each(one, residuals)
@@ -84,13 +84,16 @@ def allowances(
     noise = xp.asarray(np.where(sizes > _MOST, 1, sizes * (sizes > FEW) / len(weights)), left.dtype)[None]
     found = left * xp.maximum(10 * (noise * xp.where(jumps, xp.maximum(2 * kurtosis - 8, 1), 1) - 0.05), 0)
     elements = xp.concatenate([*variables, xp.zeros_like(weights)[None]])
+    seen = xp.zeros((2, *left.shape), left.dtype)
     for least, most in ((FEW, _CUBIC), (_CUBIC, _MOST)):
         if len(tried := np.flatnonzero(among := (sizes > least) & (sizes <= most))):
             width = int(sizes[tried].max())
             padded = np.array([[*rows[i], *[-1] * (width - len(rows[i]))] for i in tried.tolist()])
             weighted = residuals.swapaxes(0, 1)[tried] * weights[None, None]
-            seen = each(lambda x: _found(elements[x[0]], x[1]), (padded, weighted))[np.cumsum(among) - 1].T
-            found = found + xp.where(among[None], _REST * (seen + misfit), 0)
+            own = each(lambda x: _found(elements[x[0]], x[1]), (padded, weighted))[np.cumsum(among) - 1].T
+            seen = xp.where(among[None, None], own + misfit[None], seen)
+    # Once any fit is shown to be incomplete, weaker evidence will do for the others.
+    found = found + _REST * xp.where((seen[0] > 0).any(axis=1, keepdims=True), seen[1], seen[0])
     # v(S) is at most that of a superset.
     masks = np.array(subsets)
     within = (masks[:, None] & ~masks[None] == 0) & (masks[:, None] != masks[None])

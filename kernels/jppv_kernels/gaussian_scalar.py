@@ -5,7 +5,9 @@ taken in turn, and each step doubles the subsets: they either skip the variable 
 
     core        the covariance of the variables still to come and Y, for every subset of those passed;
     rows        each passed variable's covariance with those, for the subsets that skip it;
-    variances   its own variance, for the same subsets.
+    variances   its own variance, for the same subsets;
+    leverage    for those to come and Y, about the sum of squared regression coefficients times variances, which is
+                how many roundings of the covariance reach their conditional variances.
 
 So the program's size is linear in K. The last step's halves stay apart, which lets XLA fuse them into the division.
 """
@@ -28,8 +30,11 @@ from .whiten import negligible
 _MOST_UNROLLED = 7  # variables
 
 
-def scalar_terms(covariance: Float[Array, "k+1 k+1"], slack: float) -> tuple[Array, Array, Array, tuple[Array, ...]]:
-    """Whether this `is_covariance`, the total, the residual, and the terms.
+def scalar_terms(
+    covariance: Float[Array, "k+1 k+1"], slack: float, most: float
+) -> tuple[Array, Array, Array, tuple[Array, ...]]:
+    """Whether this `is_covariance` and rounding moves no v(S) by more than the share `most` of the explained variance;
+    the total; the residual; and the terms.
 
     The terms come in three parts: those of the variables before the last, not given the last; the same, given it; and
     the last variable's own. Within a part they run by variable, and then by subset.
@@ -39,7 +44,9 @@ def scalar_terms(covariance: Float[Array, "k+1 k+1"], slack: float) -> tuple[Arr
 
     def lanes(unroll: bool, matrix: Array) -> Any:
         entries = apart(matrix) if unroll else _symmetric(matrix)
-        return is_covariance(matrix, slack), matrix[-1, -1], *together(_terms(entries, negligible(matrix.dtype, k)))
+        residual, explained, leverage, terms = together(_terms(entries, negligible(matrix.dtype, k)))
+        doubtful = negligible(matrix.dtype) * leverage > most * explained
+        return is_covariance(matrix, slack) & ~doubtful, matrix[-1, -1], residual, terms
 
     return batch_last(partial(lanes, False), unrolled=partial(lanes, True) if k <= _MOST_UNROLLED else None)(covariance)
 
@@ -67,14 +74,29 @@ def _skipping(values: Array, passed: int) -> Array:
 
 
 @elementwise
+def _inverse_size(variance: Array, floor: Array) -> Array:
+    """Unlike `_over`, this lets a variable that was dropped show that it should not have been."""
+    return _over(1, jnp.maximum(abs(variance), floor), 0)
+
+
+@elementwise
 def _non_negative(value: Array) -> Array:
     return jnp.where(value < 0, 0, value)
 
 
-def _terms(covariance: Float[Any, "k+1 k+1 lanes"], rounding: float) -> tuple[Array, tuple[Array, ...]]:
+def _greatest(values: Array) -> Array:
+    """Over a first axis whose length is a power of 2. XLA's own reduction is slow across so short an axis."""
+    while half := len(values) // 2:
+        values = elementwise(jnp.maximum)(values[:half], values[half:])
+    return values[0]
+
+
+def _terms(covariance: Float[Any, "k+1 k+1 lanes"], rounding: float) -> tuple[Array, Array, Array, tuple[Array, ...]]:
+    """The residual, the explained variance, Y's greatest leverage, and the terms."""
     k, lanes, xp = len(covariance) - 1, covariance.shape[-1], namespace(covariance)
-    floors = rounding * xp.stack([covariance[i, i] for i in range(k)])[:, None]
-    core, left = covariance[:k, :, None], covariance[k, k]
+    diagonal = xp.stack([covariance[i, i] for i in range(k)])[:, None]
+    floors, leverage = rounding * diagonal, xp.concatenate([diagonal, 0 * diagonal[:1]])
+    core, explained = covariance[:k, :, None], 0 * covariance[k, k]
     halves: list[tuple[Array, Array]] = []
     variances = rows = covariance  # no variable is passed yet
     for step in range(k):
@@ -82,7 +104,9 @@ def _terms(covariance: Float[Any, "k+1 k+1 lanes"], rounding: float) -> tuple[Ar
         inverse = _over(1, pivot[0], floors[step])
         gains = pivot[1:] * inverse[None]
         own = pivot[-1] * gains[-1]
-        left = left - own[-1]
+        explained = explained + own[-1]
+        raised = leverage[1:] + (pivot[1:] * _inverse_size(pivot[0], floors[step])[None]) ** 2 * leverage[:1]
+        leverage = xp.concatenate([leverage[1:], raised], axis=-2)
         if step == 0:
             variances, rows = pivot[:1], pivot[1:, None]
         else:
@@ -92,4 +116,5 @@ def _terms(covariance: Float[Any, "k+1 k+1 lanes"], rounding: float) -> tuple[Ar
             variances, rows = xp.concatenate([variances, pivot[:1]]), xp.concatenate([rows, pivot[1:, None]], axis=1)
         core = xp.concatenate([core[1:, 1:], core[1:, 1:] - gains[:-1, None] * pivot[None, 1:]], axis=-2)
     earlier = (rows[0] * _over(rows[0], variances, floors[:-1]) for variances, rows in halves)
-    return _non_negative(left), tuple(part.reshape(-1, lanes) for part in (*earlier, own))
+    terms = tuple(part.reshape(-1, lanes) for part in (*earlier, own))
+    return _non_negative(covariance[k, k] - explained), explained, _greatest(raised[0]), terms

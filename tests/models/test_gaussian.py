@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 import jppv
+from tests import exact
 from tests.exact import gaussian_terms
 from tests.helpers import assert_conserved, assert_same, assert_terms, covariance, differences
 
@@ -225,3 +226,18 @@ def test_a_term_that_rounding_decides_is_refused():
     truth = np.sum(np.linalg.cholesky(covariance + 1e-10 * np.eye(30))[:, :15] ** 2, axis=1)
     assert 0 < jittered.diagnostics["error"].max() < 1e-3
     np.testing.assert_allclose(jittered.term("left"), truth, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_scalar_variables_are_right_or_refused(dtype):
+    """A smooth process far off, given its values at ever closer points. One more, near Y, masks their part in it."""
+    refused, traced = [], jax.jit(lambda matrix: jppv.decompose(jppv.Gaussian(matrix, names(6))))
+    for spacing in np.geomspace(0.6, 0.001, 24):
+        points = [*(mpmath.mpf(spacing) * i for i in range(-4, 1)), mpmath.mpf("0.6"), mpmath.mpf("0.7")]
+        matrix = [[mpmath.exp(-2 * (a - b) ** 2) for b in points] for a in points]
+        with jax.enable_x64(dtype == "float64"):
+            d = jax.tree.map(np.asarray, traced(np.array(matrix, float).astype(dtype)))
+        refused.append(np.isnan(d.total))
+        if not refused[-1]:
+            assert_terms(d, exact.gaussian_terms(matrix, names(6)), atol=0.01 * d.explained())
+    assert not any(refused[:4]) and all(refused[-4:])

@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from hypothesis import given, strategies as st
@@ -219,6 +220,21 @@ def test_labels_are_never_guessed():
     assert model(numbered, mean="mu", own={"effect": "2"}).own[1].tolist() == [1]
     with pytest.raises(ValueError, match="positions or labels"):
         model(numbered, mean="mu", own={"effect": 2})
+
+
+def test_a_functions_labelled_predictions():
+    draws, rows = linear(), pd.DataFrame({"u": [1.0, 0], "v": [2.0, 1]}, pd.Index([2030, 2050], name="year"))
+    plain = decomposed(draws, mean=lambda x: rows.u.to_numpy() * x["a"] + rows.v.to_numpy() * x["b"])
+    for mean in (
+        lambda x: x["a"] * rows.u + x["b"] * rows.v,
+        lambda x: rows @ np.array([x["a"], x["b"]]),
+        lambda x: rows.u.to_xarray() * x["a"] + rows.v.to_xarray() * x["b"],
+    ):
+        assert_same((d := decomposed(draws, mean=mean)), plain, 1e-9)
+        assert d.coords["year"].tolist() == [2030, 2050] and d.sel(year=2050).total == pytest.approx(1 + 1, 0.05)
+    sizes = pd.Series([1.0, 2, 3], pd.Index(["z", "y", "x"], name="county"))
+    with pytest.raises(ValueError, match="in another order"):
+        jppv.from_draws(counties(), variables="effect", mean=lambda x: sizes * x["effect"], sd=0)
 
 
 def test_a_bound_that_cuts_the_draws_has_no_derivative():

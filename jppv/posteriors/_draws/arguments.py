@@ -74,7 +74,7 @@ def read_by(source: Source, fn: Callable[..., Any]) -> dict[str, Any]:
     return {name: _flat(source, name) for name in draw.reads}
 
 
-def _tried(source: Source, fn: Callable[..., Any], factor: Any = 1) -> np.ndarray | None:
+def _at_first(source: Source, fn: Callable[..., Any], factor: Any = 1) -> Any:
     """A function at the first draw, in NumPy, which unlike JAX refuses an index out of range. None if it needs JAX.
 
     `factor` scales the labelled arrays that have its shape.
@@ -85,12 +85,16 @@ def _tried(source: Source, fn: Callable[..., Any], factor: Any = 1) -> np.ndarra
         return x * factor if np.ndim(factor) and name in source.labels and x.shape == factor.shape else x
 
     with _mode(), priors.lenient(), np.errstate(all="ignore"), suppress(TypeError, AttributeError):
-        return None if in_transform() else np.asarray(fn(_Draw(source, pick)), float)
+        return None if in_transform() else fn(_Draw(source, pick))
     return None
 
 
+def _tried(source: Source, fn: Callable[..., Any], factor: Any = 1) -> np.ndarray | None:
+    return None if (value := _at_first(source, fn, factor)) is None else np.asarray(value, float)
+
+
 def _applied(source: Source, fn: Callable[..., Any]) -> tuple[Any, frozenset[str] | None]:
-    """A function at every draw, and the names that fix it. One that is random or not JAX's is called draw by draw."""
+    """A function at every draw, and the names that fix it. One that is random or not JAX's goes draw by draw."""
     flat = cache(lambda name: _flat(source, name))
     reads = set[str]()
 
@@ -103,9 +107,10 @@ def _applied(source: Source, fn: Callable[..., Any]) -> tuple[Any, frozenset[str
 
     tries = [_tried(source, fn) for _ in range(_TRIES)]
     random, values = tries[0] is not None and len({x.tobytes() for x in tries if x is not None}) > 1, None
+    labelled = is_labelled(from_series(_at_first(source, fn), 0))
     with _mode(), priors.lenient():
         with suppress(TypeError, IndexError):
-            values = None if random else jax.vmap(at)(jnp.arange(prod(source.shape)))
+            values = None if random or labelled else jax.vmap(at)(jnp.arange(prod(source.shape)))
         if values is None:
             values = np.stack([at(index) for index in range(prod(source.shape))])
         values = values if is_traced(values) else np.asarray(values)
@@ -123,6 +128,22 @@ def _keeps_order(source: Source, fn: Callable[..., Any], shape: tuple[int, ...])
     return True
 
 
+def _result_labels(source: Source, fn: Callable[..., Any], reads: Any, shape: tuple[int, ...]) -> Labels | None:
+    """Those that a function's result has, as from a DataFrame of new rows; or else those of what it reads."""
+    alike = {source.labels[n] for n in reads or () if n in source.labels and source[n].shape[2:] == shape}
+    read = alike.pop() if len(alike) == 1 and _keeps_order(source, fn, shape) else None
+    if not is_labelled(result := from_series(_at_first(source, fn), 0)):
+        return read
+    own = labels_of(result, result.dims)
+    for (_, theirs), (_, ours) in zip(read.coords.values() if read else (), own.coords.values()):
+        if set(ours.flat) == set(theirs.flat) and not np.array_equal(ours, theirs):
+            raise ValueError(
+                f"A function combines draws by position with values whose labels along {own.dims} are in another "
+                "order. Put those values in the order of the draws."
+            )
+    return own
+
+
 def per_draw(source: Source, argument: str, given: Any) -> PerDraw:
     """From a name, a function of one draw, an array with a value for each draw, or a constant."""
     name, reads = None, None
@@ -133,8 +154,7 @@ def per_draw(source: Source, argument: str, given: Any) -> PerDraw:
     elif callable(given):
         values, reads = _applied(source, given)
         values = source.adopt(argument, values)
-        alike = {source.labels[n] for n in reads or () if n in source.labels and source[n].shape == values.shape}
-        labels = alike.pop() if len(alike) == 1 and _keeps_order(source, given, values.shape[2:]) else None
+        labels = _result_labels(source, given, reads, values.shape[2:])
     elif source.has_each(given):
         values = source.adopt(argument, given)
         labels = source.labels.get(argument) if is_labelled(given) else None
