@@ -55,6 +55,8 @@ def from_xarray(
         absent = index.difference(values.indexes[dim]) if dim in variables and dim in values.indexes else index[:0]
         if len(absent) and (fields["weights"].sel({dim: absent}) > 0).any():
             raise ValueError(f"`weights` give {absent[0]!r} a positive weight, but that {dim} has no values.")
+        if dim in variables and dim in values.indexes and len(lacking := values.indexes[dim].difference(index)):
+            raise ValueError(f"`weights` have no entry for the {dim} {lacking[0]!r}. Give it one, or drop its values.")
     for name in (spread, "weights"):
         # By label, so that the order of a coordinate makes no difference. What is absent becomes missing.
         fields[name] = fields[name].reindex_like(values, copy=False)

@@ -73,7 +73,7 @@ class Gaussian(Model):
             covariance = (self.covariance + self.covariance.T) / 2
             total, cross = covariance[-1, -1], covariance[:-1, -1]
             loading, terms, measures["error"] = from_covariance(
-                covariance[:-1, :-1], self.sizes, lambda _, white: matmul(white, cross)
+                covariance[:-1, :-1], self.sizes, allowed**2, lambda _, white: matmul(white, cross)
             )
             valid &= measures["error"] <= MOST_ROUNDING
             residual = jnp.maximum(total - jnp.sum(loading**2), 0)

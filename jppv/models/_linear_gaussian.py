@@ -98,11 +98,11 @@ class LinearGaussian(Model):
             )
             terms, error = block_terms(found, loading := matmul(self.features, factor)), jnp.zeros((), factor.dtype)
         else:
-            covariance = (self.covariance + self.covariance.T) / 2
+            covariance, allowed = (self.covariance + self.covariance.T) / 2, max(self.slack, slack(self.covariance))
             loading, terms, error = from_covariance(
-                covariance, self.sizes, lambda factor, _: matmul(self.features, factor)
+                covariance, self.sizes, allowed**2, lambda factor, _: matmul(self.features, factor)
             )
-            valid = is_covariance(self.covariance, max(self.slack, slack(covariance))) & (error <= MOST_ROUNDING)
+            valid = is_covariance(self.covariance, allowed) & (error <= MOST_ROUNDING)
         mean = matmul(self.features, jnp.broadcast_to(self.mean, self.features.shape))
         values = (mean, jnp.sum(loading**2), jnp.zeros_like(self.noise_sd), *terms)
         captions = Captions.plain(self.variables)

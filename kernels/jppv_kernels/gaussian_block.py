@@ -59,12 +59,13 @@ def block_terms(found: Sequence[Array], loading: Float[Array, "r"]) -> tuple[Arr
 
 
 def from_covariance(
-    covariance: Float[Array, "d d"], sizes: Sequence[int], loading_of: Callable[[Array, Array], Array]
+    covariance: Float[Array, "d d"], sizes: Sequence[int], eps: float, loading_of: Callable[[Array, Array], Array]
 ) -> tuple[Array, tuple[Array, ...], Array]:
     """The loading, given `factorise`'s results; the terms; and by how much of their sum rounding may have moved one.
 
-    That is twice the change that a jitter of a few roundings makes. It is tried only if some direction is narrow and
-    yet not dropped, so a well-conditioned or exactly singular covariance costs nothing.
+    That is twice the change that a jitter of a few roundings makes, for entries with the precision `eps`. It is tried
+    only if some direction is narrow and yet not dropped, so a well-conditioned or exactly singular covariance costs
+    nothing. If others are dropped as well, the jitter hides a few more, to show what such directions hold.
     """
 
     def prepared(covariance: Array) -> tuple[Array, Array, list[Array]]:
@@ -75,16 +76,18 @@ def from_covariance(
     terms = block_terms(found, loading := loading_of(factor, white))
 
     still, plain, before = stop_gradient((covariance, (factor, white, found), (jnp.sum(loading**2), terms)))
-    eps, variances = float(jnp.finfo(still.dtype).eps), jnp.diagonal(still)
+    variances = jnp.diagonal(still)
     shares = average(plain[0] ** 2, variances[:, None]).max(axis=0)
     narrow = jnp.any((shares > 0) & (shares < eps**0.5))
-    moved = jax.lax.cond(narrow, lambda: prepared(still + jnp.diag(_JITTER * eps * variances)), lambda: plain)
+    dropped = jnp.sum(shares > eps) < jnp.sum(variances > 0)
+    jitter = jnp.where(dropped, max(eps**0.7, _JITTER * eps), _JITTER * eps).astype(still.dtype)
+    moved = jax.lax.cond(narrow, lambda: prepared(still + jnp.diag(jitter * variances)), lambda: plain)
 
     def error() -> Array:
         loading = stop_gradient(loading_of(*moved[:2]))
         gap = jnp.stack([abs(a - b).max() for a, b in zip(before[1], block_terms(moved[2], loading))]).max()
         # The jitter's own variance moves the sum, all in one direction. Rounding does far less of that.
         direct = abs(jnp.sum(loading**2) - before[0])
-        return average(2 * jnp.maximum(gap - direct, 0) + direct / _JITTER, before[0])
+        return average(2 * jnp.maximum(gap - direct, 0) + direct * eps / jitter, before[0])
 
     return loading, terms, jax.lax.cond(narrow, error, lambda: jnp.zeros((), still.dtype))

@@ -36,6 +36,7 @@ def scalar_terms(
     """Whether this `is_covariance` and rounding moves no v(S) by more than the share `most` of the explained variance;
     the total; the residual; and the terms.
 
+    `slack` is the root of the entries' precision.
     The terms come in three parts: those of the variables before the last, not given the last; the same, given it; and
     the last variable's own. Within a part they run by variable, and then by subset.
     """
@@ -45,7 +46,7 @@ def scalar_terms(
     def lanes(unroll: bool, matrix: Array) -> Any:
         entries = apart(matrix) if unroll else _symmetric(matrix)
         residual, explained, leverage, terms = together(_terms(entries, negligible(matrix.dtype, k)))
-        doubtful = negligible(matrix.dtype) * leverage > most * explained
+        doubtful = 4 * slack**2 * leverage > most * explained
         return is_covariance(matrix, slack) & ~doubtful, matrix[-1, -1], residual, terms
 
     return batch_last(partial(lanes, False), unrolled=partial(lanes, True) if k <= _MOST_UNROLLED else None)(covariance)

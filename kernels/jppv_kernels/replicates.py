@@ -79,6 +79,10 @@ def corrected(chances: Array, means: Array, counts: Array, scatters: Array) -> t
     spread = jax.lax.stop_gradient(
         jnp.sqrt(jnp.maximum(2 * pooled**2, jnp.sum(freedom * (own - pooled) ** 2) / freedom.sum()))
     )
-    of_pooled = unit * spread * jax.lax.rsqrt(freedom.sum())
+    # From few degrees of freedom a variance may be far too small. Two errors reach the bound that it has with 95%
+    # confidence, by Wilson and Hilferty's quantile of chi-squared.
+    ninth = jax.lax.stop_gradient(2 / (9 * freedom.sum()))
+    bound = jax.lax.stop_gradient(pooled) / jnp.maximum((1 - ninth - 1.645 * jnp.sqrt(ninth)) ** 3, 0.004)
+    of_pooled = unit * jnp.maximum(spread * jax.lax.rsqrt(freedom.sum()), jax.lax.stop_gradient(bound - pooled) / 2)
     deviations = jnp.concatenate([of_means, jnp.stack([hidden, *unequal, of_pooled])])
     return (values + pooled * unit).at[0].add(centre), deviations

@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import mpmath
@@ -220,6 +222,9 @@ def test_a_term_that_rounding_decides_is_refused():
         decompose(covariance=covariance)
     with pytest.raises(ValueError, match="so nearly singular"):
         jppv.decompose(jppv.Gaussian(covariance, ("left", "right"), (15, 14)))
+    for row, dtype in itertools.product((27, 28, 29), ("float32", "float64")):
+        with pytest.raises(ValueError, match="so nearly singular"):
+            jppv.decompose(jppv.LinearGaussian(np.eye(30)[row], covariance.astype(dtype), 1, ("a", "b"), (15, 15)))
     assert np.isnan(jax.jit(lambda x: decompose(covariance=x).term("left"))(covariance)).any()
     np.testing.assert_allclose(decompose(scale_tril=factor).term("left"), np.sum(factor[:, :15] ** 2, axis=1))
     jittered = decompose(covariance=covariance + 1e-10 * np.eye(30))

@@ -156,12 +156,27 @@ def test_errors_cover_in_unbalanced_ensembles(effect, spreads):
     assert_conserved(d)
 
 
+@pytest.mark.parametrize("members", [2, 3, 5])
+def test_errors_cover_when_one_cell_alone_has_replicates(members):
+    random, names = np.random.default_rng(0), ("scenario", "model")
+    means = random.normal(0, 0.5, (3, 8))
+    values = means[..., None] + random.normal(size=(400, 3, 8, members))
+    values.reshape(400, 24, -1)[:, 1:, 1:] = np.nan
+    d = jppv.decompose(
+        jppv.Table.from_xarray(xr.DataArray(values, dims=("seed", *names, "run")), names, replicates="run")
+    )
+    gaps = d.term("model", "scenario") - means.var(axis=1).mean()
+    assert np.mean(abs(gaps) <= 2 * d.stderr(lambda d: d.term("model", "scenario"))) >= 0.9
+
+
 def test_a_constant_output_and_what_replicates_cannot_tell():
     frame = pd.DataFrame({"model": list("aaab"), "run": [1, 2, 3, 1], "y": 0.1})
     d = jppv.decompose(jppv.Table.from_dataframe(frame, "model", mean="y", replicates="run"))
     assert d.total == d.term("model") == d.stderr(lambda d: d.total) == 0 and "nan" not in str(d)
     with pytest.raises(ValueError, match="No cell has a second replicate"):
         jppv.Table.from_dataframe(frame[2:], "model", mean="y", replicates="run")
+    with pytest.raises(ValueError, match="no entry for the model 'b'"):
+        jppv.Table.from_dataframe(frame, "model", mean="y", replicates="run", weights=pd.Series(1, list("a")))
     with pytest.raises(ValueError, match="give 'c' a positive weight, but that model has no values"):
         jppv.Table.from_dataframe(frame, "model", mean="y", replicates="run", weights=pd.Series(1, list("abc")))
 

@@ -164,6 +164,7 @@ def test_derivatives_through_a_log_prior():
         (dict, dict(variance=1), "exactly one of `sd` and `variance`"),
         (dict, dict(sd="a"), "`sd` must be zero or positive"),
         (dict, dict(weights="a"), "`weights` must be zero or positive"),
+        (dict, dict(weights=np.ones(SHAPE) * [[1], [0], [0], [0]]), "One quarter of the draws has 100% of the weight"),
         (dict, dict(own={"a": [0]}), "element of a vector"),
         (lambda x: x | {"b": np.zeros((*SHAPE, 1001))}, {}, "1,002 elements"),
         (lambda x: x | {"b": x["b"] + np.arange(4)[:, None]}, {}, r"R-hat is 1\.\d\d for b"),
@@ -233,8 +234,34 @@ def test_a_functions_labelled_predictions():
         assert_same((d := decomposed(draws, mean=mean)), plain, 1e-9)
         assert d.coords["year"].tolist() == [2030, 2050] and d.sel(year=2050).total == pytest.approx(1 + 1, 0.05)
     sizes = pd.Series([1.0, 2, 3], pd.Index(["z", "y", "x"], name="county"))
-    with pytest.raises(ValueError, match="in another order"):
-        jppv.from_draws(counties(), variables="effect", mean=lambda x: sizes * x["effect"], sd=0)
+    for mean, message in [
+        (lambda x: sizes * x["effect"], "in another order"),
+        (lambda x: sizes.to_frame().T @ x["effect"], "in another order"),
+        (lambda x: sizes.to_xarray() * x["effect"], "in another order"),
+        (lambda x: (sizes * x["mu"]).sort_values(), "differ from draw to draw"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            jppv.from_draws(counties(), variables="effect", mean=mean, sd=0)
+    assert decomposed(draws, mean=lambda x: rows * x["a"]).dims == ("year", "columns")
+
+
+def test_labels_are_matched_along_every_axis():
+    draws = counties().assign_coords(chain=range(4), draw=range(1000))
+    options = dict(variables=("mu", "effect"), mean=draws.effect, sd=[1, 2, 3], weights=np.exp(draws.mu / 4))
+    expected = decomposed(draws, **options, own={"effect": ["x", "y", "z"]})
+    options |= {
+        name: options[name].isel(chain=[3, 1, 0, 2], draw=slice(None, None, -1)) for name in ("mean", "weights")
+    }
+    options |= {"sd": pd.Series([3, 1, 2], list("zxy")), "own": {"effect": pd.Series(list("yzx"), list("yzx"))}}
+    assert_same(decomposed(draws, **options), expected, 1e-9)
+    stacked = draws.stack(sample=("chain", "draw"))
+    with pytest.raises(ValueError, match="labels of `mean` are not those of the draws"):
+        decomposed(stacked.isel(sample=slice(0, 1500)), variables="mu", mean=stacked.mu[1:1501])
+
+
+def test_a_dataframe_of_draws():
+    frame = pd.DataFrame({name: x.ravel() for name, x in linear().items()})
+    assert_same(decomposed(frame, chains=4), decomposed(linear()))
 
 
 def test_a_bound_that_cuts_the_draws_has_no_derivative():

@@ -1,25 +1,21 @@
 """The arguments of `from_draws`, as arrays that end in the axes (chain, draw)."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
-from functools import cache
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jppv._base.labels import Labels, from_series, is_labelled, labels_of
 from jppv._base.names import unknown
-from jppv._base.precision import computing_in, eager_dtype, in_transform, is_traced, unshared
-from jppv._protocol import priors
+from jppv._base.precision import is_traced
 from jppv._protocol.domains import REAL, as_numbers
 from jppv.posteriors._estimates.lattice import Groups
+from .functions import applied, result_labels
 from .source import Source
 
 _CATEGORIES = range(7, 257)  # whole numbers with this many values may be labels, in no order that a curve could follow
-_TRIES = 32  # calls at one draw, to see whether a function is random
 _DISTINCT = 100  # with more values than this, a repeated draw is a copy and no coincidence
 
 
@@ -32,118 +28,6 @@ class PerDraw(NamedTuple):
     name: str | None = None  # the name that it is
 
 
-class _Draw(Mapping[str, Any]):
-    """One draw, as a user's function sees it. It notes which names are read."""
-
-    def __init__(self, source: Source, pick: Callable[[str], Any]) -> None:
-        self.source, self.pick, self.reads = source, pick, dict[str, None]()
-
-    def __getitem__(self, name: str) -> Any:
-        self.reads[name] = None
-        return self.pick(name)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.source
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.source)
-
-    def __len__(self) -> int:
-        return len(self.source)
-
-
-def _flat(source: Source, name: str, draws: Any = ...) -> Any:
-    x = source[name]
-    x = source.text.get(name, x)[draws]
-    x = x.astype(np.float64) if x.dtype == np.float32 and not in_transform() else x
-    return x.reshape(-1, *x.shape[2:])
-
-
-def _mode() -> Any:
-    return nullcontext() if in_transform() else computing_in(eager_dtype())
-
-
-def read_by(source: Source, fn: Callable[..., Any]) -> dict[str, Any]:
-    """The draws that a JAX function of one draw reads."""
-    draw = _Draw(source, lambda name: jnp.asarray(unshared(_flat(source, name)[0])))
-    with _mode(), priors.lenient():
-        jax.eval_shape(lambda: fn(draw))
-    return {name: _flat(source, name) for name in draw.reads}
-
-
-def _at_first(source: Source, fn: Callable[..., Any], factor: Any = 1) -> Any:
-    """A function at the first draw, in NumPy, which unlike JAX refuses an index out of range. None if it needs JAX.
-
-    `factor` scales the labelled arrays that have its shape.
-    """
-
-    def pick(name: str) -> Any:
-        x = _flat(source, name, np.s_[:1, :1])[0]
-        return x * factor if np.ndim(factor) and name in source.labels and x.shape == factor.shape else x
-
-    with _mode(), priors.lenient(), np.errstate(all="ignore"), suppress(TypeError, AttributeError):
-        return None if in_transform() else fn(_Draw(source, pick))
-    return None
-
-
-def _tried(source: Source, fn: Callable[..., Any], factor: Any = 1) -> np.ndarray | None:
-    return None if (value := _at_first(source, fn, factor)) is None else np.asarray(value, float)
-
-
-def _applied(source: Source, fn: Callable[..., Any]) -> tuple[Any, frozenset[str] | None]:
-    """A function at every draw, and the names that fix it. One that is random or not JAX's goes draw by draw."""
-    flat = cache(lambda name: _flat(source, name))
-    reads = set[str]()
-
-    def at(index: Any) -> Any:
-        read = (lambda name: jnp.asarray(unshared(flat(name)))) if is_traced(index) else flat
-        draw = _Draw(source, lambda name: read(name)[index])
-        value = fn(draw)
-        reads.update(draw.reads)
-        return jnp.asarray(value) if is_traced(index) else np.asarray(value)
-
-    tries = [_tried(source, fn) for _ in range(_TRIES)]
-    random, values = tries[0] is not None and len({x.tobytes() for x in tries if x is not None}) > 1, None
-    labelled = is_labelled(from_series(_at_first(source, fn), 0))
-    with _mode(), priors.lenient():
-        with suppress(TypeError, IndexError):
-            values = None if random or labelled else jax.vmap(at)(jnp.arange(prod(source.shape)))
-        if values is None:
-            values = np.stack([at(index) for index in range(prod(source.shape))])
-        values = values if is_traced(values) else np.asarray(values)
-    return values.reshape(*source.shape, *values.shape[1:]), None if random else frozenset(reads)
-
-
-def _keeps_order(source: Source, fn: Callable[..., Any], shape: tuple[int, ...]) -> bool:
-    """Whether each element of a function's result follows the same element of what it reads, and so has its label."""
-    before, places = _tried(source, fn), np.arange(prod(shape)).reshape(shape)
-    for bit in range(0 if before is None else int(places.max(initial=0)).bit_length()):
-        scaled = places >> bit & 1
-        moved = np.asarray(_tried(source, fn, 1 + scaled / 64) != before)
-        if (moved & (scaled == 0)).any() and not moved.all():
-            return False
-    return True
-
-
-def _result_labels(source: Source, fn: Callable[..., Any], reads: Any, shape: tuple[int, ...]) -> Labels | None:
-    """Those that a function's result has, as from a DataFrame of new rows; or else those of what it reads."""
-    alike = {source.labels[n] for n in reads or () if n in source.labels and source[n].shape[2:] == shape}
-    read = alike.pop() if len(alike) == 1 and _keeps_order(source, fn, shape) else None
-    if not is_labelled(result := from_series(_at_first(source, fn), 0)):
-        return read
-    own = labels_of(result, result.dims)
-    for (_, theirs), (_, ours) in zip(read.coords.values() if read else (), own.coords.values()):
-        if set(ours.flat) == set(theirs.flat) and not np.array_equal(ours, theirs):
-            raise ValueError(
-                f"A function combines draws by position with values whose labels along {own.dims} are in another "
-                "order. Put those values in the order of the draws."
-            )
-    return own
-
-
 def per_draw(source: Source, argument: str, given: Any) -> PerDraw:
     """From a name, a function of one draw, an array with a value for each draw, or a constant."""
     name, reads = None, None
@@ -152,9 +36,9 @@ def per_draw(source: Source, argument: str, given: Any) -> PerDraw:
         if given in source.text:
             raise ValueError(f"`{argument}` names {given!r}, which is text. Pass a function that makes it a number.")
     elif callable(given):
-        values, reads = _applied(source, given)
+        values, reads = applied(source, given)
         values = source.adopt(argument, values)
-        labels = _result_labels(source, given, reads, values.shape[2:])
+        labels = result_labels(source, given, reads, values.shape[2:])
     elif source.has_each(given):
         values = source.adopt(argument, given)
         labels = source.labels.get(argument) if is_labelled(given) else None
@@ -207,6 +91,29 @@ def own_elements(source: Source, groups: Groups, own: Mapping[str, Any]) -> dict
             )
         found[name] = PerDraw(index, labels_of(given, given.dims) if is_labelled(given) else None)
     return found
+
+
+def in_one_order(*given: PerDraw) -> list[PerDraw]:
+    """Where the predictions lie along one axis, with the same labels on it in the first one's order."""
+
+    def along(x: PerDraw) -> list[Any]:
+        labels = x.labels or Labels()
+        return (
+            labels.coords[labels.dims[0]][1].tolist()
+            if len(labels.dims) == 1 and labels.dims[0] in labels.coords
+            else []
+        )
+
+    first = next((x for x in given if along(x)), given[0])
+
+    def moved(x: PerDraw) -> PerDraw:
+        places = {label: place for place, label in enumerate(along(x))}
+        alike = places and len(places) == len(along(x)) == len(along(first)) and places.keys() == set(along(first))
+        if not alike or len({dim for y in (x, first) if y.labels for dim in y.labels.dims} - {"index"}) > 1:
+            return x
+        return x._replace(values=x.values[np.array([places[label] for label in along(first)])], labels=first.labels)
+
+    return list(map(moved, given))
 
 
 def predictions(mean: PerDraw, spread: PerDraw, own: Mapping[str, PerDraw]) -> tuple[tuple[int, ...], Labels | None]:

@@ -31,6 +31,9 @@ def read_fit(draws: Any) -> tuple[Any, Any]:
         return _from_cmdstanpy(draws)
     if hasattr(draws, "groups") and hasattr(draws, "posterior"):
         return draws.posterior, getattr(draws, "sample_stats", {})
+    if hasattr(draws, "columns"):  # a DataFrame, with a row for each draw
+        draws = {str(name): column.to_numpy() for name, column in draws.items()}
+        return draws, {"diverging": draws.get("divergent__", 0)}
     if is_labelled(draws) and getattr(draws, "name", None) and not isinstance(draws, Mapping):
         draws = draws.to_dataset()
     if not isinstance(draws, Mapping):

@@ -23,12 +23,15 @@ from jppv.posteriors._estimates.lattice import NOISE, SPREAD, Lattice, lattice, 
 from jppv.posteriors._estimates.summary import block_weights, in_blocks, mixing, summarise, tails, widened, with_tails
 from jppv_kernels.arrays import held
 from jppv_kernels.diagnostics import INFINITE_TAIL, Mixing, pareto_k, pareto_k_limit, r_hat_limit
+from jppv_kernels.dictionary import FOLDS
 from jppv_kernels.jumps import nan_if_jumps
 from jppv_kernels.ratios import average
 from . import arguments as _columns
+from .functions import read_by
 from .source import Source
 
 MAX_ELEMENTS = 4000
+_MOST_CROWDED = 0.9  # past which the other folds cannot predict that one
 
 
 @priors.lenient()
@@ -48,6 +51,7 @@ class _Measured(NamedTuple):
     effective: Any  # the share of the draws that the weights leave
     pareto_k: Any  # of those from `log_prior`, or None
     sound: Any  # whether no weight or variance is negative
+    crowding: Any  # the greatest share of the weight that lies in one fold
 
 
 class DrawsModel(KeywordModel):
@@ -114,7 +118,8 @@ class DrawsModel(KeywordModel):
         mean, variance, *columns = (in_blocks(x.reshape(len(x), -1)) for x in (mean, variance, *columns))
         summaries, fit = summarise(self._lattice().subsets, columns, mean, variance, weights, own=own)
         tail, effective = tails(mean, variance, weights), 1 / xp.maximum(prod(self.layout) * held(weights**2).sum(), 1)
-        return _Measured(summaries, fit.bias, fit.misfit, tail.extremes, tail.k, mixed, effective, k, sound)
+        crowding = held(weights).reshape(FOLDS, -1).sum(axis=1).max()
+        return _Measured(summaries, fit.bias, fit.misfit, tail.extremes, tail.k, mixed, effective, k, sound, crowding)
 
     def needs_fit(self) -> bool:
         return self.measured is None
@@ -143,13 +148,15 @@ class DrawsModel(KeywordModel):
             d = classes.decomposition(summary, "regression", measures)
             valid = (mixed.r_hat <= r_hat_limit(*self.layout)) & (row.tail_shapes <= INFINITE_TAIL).all()
             valid &= d.measures.get("pareto_k", 0) <= pareto_k_limit(prod(self.layout))
-            return d, valid & found.sound & jnp.isfinite(d.total) & jnp.isfinite(d.parts[0]).all()
+            return d, valid & found.sound & (found.crowding <= _MOST_CROWDED) & jnp.isfinite(d.total) & jnp.isfinite(
+                d.parts[0]
+            ).all()
 
         def for_each(x: Array) -> Array:
             return jnp.broadcast_to(x, (prod(self.shape), *x.shape[1:]))
 
         mixed = jax.tree.map(lambda *x: jnp.stack(list(map(for_each, x))), *found.mixed).worst()
-        rows = _Measured(*map(for_each, found[:5]), *[None] * 4)  # type: ignore[arg-type, call-arg]
+        rows = _Measured(*map(for_each, found[:5]), *[None] * 5)  # type: ignore[arg-type, call-arg]
         d, valid = jax.tree.map(lambda x: x.reshape(self.shape + x.shape[1:]), jax.vmap(one)(rows, mixed))
         return d.with_labels(self.labels), valid
 
@@ -165,6 +172,11 @@ class DrawsModel(KeywordModel):
             return (
                 f"These inputs are out of the draws' reach: the importance weights have a Pareto k of {k:.2f}, above "
                 f"{limit:.2g}. Sample again under a prior nearer to this one, or a wider one."
+            )
+        if found.crowding > _MOST_CROWDED:
+            return (
+                f"One quarter of the draws has {found.crowding:.0%} of the weight, so the rest cannot check a fit to "
+                "it. Leave out the chains or stretches that have no weight."
             )
         if (k := found.tail_shapes.max(axis=0)).max() > INFINITE_TAIL:
             return (
@@ -225,6 +237,8 @@ def from_draws(
     centre, spread = read("mean", mean), read("sd", sd) if variance is None else read("variance", variance)
     _columns.require_non_negative("sd" if variance is None else "variance", spread.values)
     indices = _columns.own_elements(source, groups, own or {})
+    centre, spread, *picks = _columns.in_one_order(centre, spread, *indices.values())
+    indices = dict(zip(indices, picks))
     shape, labels = _columns.predictions(centre, spread, indices)
     columns = tuple(_columns.elements(source, sites, indices.get(name) is None) for name, sites in groups)
     lengths = tuple(1 if name in indices else len(x) for name, x in zip(names, columns))
@@ -245,7 +259,7 @@ def from_draws(
         shape=shape,
         needs=_columns.fixed_by(centre, groups, indices, shape),
         log_prior=log_prior,
-        prior_draws=None if log_prior is None else _columns.read_by(source, partial(log_prior, **(inputs or {}))),
+        prior_draws=None if log_prior is None else read_by(source, partial(log_prior, **(inputs or {}))),
         fitted=None,
         layout=(source.shape[0], source.shape[1]),
         lengths=lengths,

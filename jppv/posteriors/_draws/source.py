@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jppv._base.labels import Labels, is_labelled, labels_of
+from jppv._base.labels import Labels, in_order, index_of, is_labelled, labels_of
 from jppv._base.names import unknown
 from jppv._base.precision import is_traced
 from jppv._protocol.domains import as_numbers
@@ -24,7 +24,8 @@ def _apart(values: Any) -> Any:
     index = values.indexes.get("sample")
     if getattr(index, "names", None) == list(_AXES) and index.is_unique and len(index) == prod(index.levshape):
         return values.unstack("sample")
-    return values.drop_vars(["sample", *_AXES], errors="ignore").rename(sample="draw").expand_dims("chain")
+    values = values.drop_vars(["sample", *_AXES], errors="ignore").rename(sample="draw").expand_dims("chain")
+    return values if index is None else values.assign_coords(draw=list(map(str, index)))
 
 
 def _is_flat(shapes: list[tuple[int, ...]], name: str, chains: int | None) -> bool:
@@ -70,9 +71,11 @@ class Source(Mapping[str, Any]):
         self._read: dict[str, Any] = {}
         self.labels: dict[str, Labels] = {}
         self.text: dict[str, np.ndarray] = {}  # of the arrays that are read as codes
+        self._indexes: dict[int, Any] = {}  # of the chains and of the draws, in the first labelled array
         self.shape: tuple[int, ...] = ()
         self._first, self._chains, self.flat = first, chains or 1, False
-        if first in self and not is_labelled(self._arrays[first]) and isinstance(draws, Mapping):
+        plain = isinstance(draws, Mapping) or hasattr(draws, "columns")
+        if plain and first in self and not is_labelled(self._arrays[first]):
             shapes = [np.shape(self._arrays[first]), *(getattr(x, "shape", ()) for x in self._arrays.values())]
             self.flat = _is_flat(shapes, first, chains) if rank is None else len(shapes[0]) == rank + 1
         self.shape = self[self._first].shape[:2]
@@ -116,6 +119,9 @@ class Source(Mapping[str, Any]):
             if not set(_AXES) <= set(values.dims):
                 raise ValueError(f"`{name}` must have the dimensions chain and draw, apart; got {values.dims}.")
             values = values.transpose(*_AXES, ...)
+            for axis in (0, 1):
+                if self._indexes.setdefault(axis, index_of(values, axis)) is not None:
+                    values = in_order(name, values, (axis,), self._indexes[axis], f"the {_AXES[axis]}s of the others")
             self.labels[name] = labels_of(values, values.dims[2:])
         if flat and np.ndim(values):
             if (count := len(values)) % self._chains:
