@@ -1,8 +1,8 @@
 """Any NumPyro model."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -77,6 +77,16 @@ class _WithCount(KeywordInputs):
         return np.inf if "n" in self.model.arguments else self.model.program.observations or 0
 
 
+def _first_fit(engines: Iterator[Engine], problem: Problem, points: Points) -> str:
+    """The method of the first engine that serves, or else the last one's refusal."""
+    for engine in engines:
+        try:
+            return engine.fit(problem, points)
+        except DeclinedError as error:
+            refusal = error
+    raise refusal
+
+
 class NumPyroModel(KeywordModel):
     """See `from_numpyro`."""
 
@@ -111,17 +121,20 @@ class NumPyroModel(KeywordModel):
             message = f"`n` takes the first n of the {length} observations, so it must be from 0 to {length}."
             yield (self.n >= 0) & (self.n <= length), message
 
-    def _problem(self, context: Context, wrt: tuple[str, ...] = ()) -> tuple[Problem, list[Engine]]:
+    def _problem(self, context: Context, wrt: tuple[str, ...] = ()) -> tuple[Problem, Iterator[Engine]]:
         """What is asked, and the engines that may serve it."""
         target = Target(self.program, self.arguments, self.n)
         if context.evidence and (improper := [site.name for site in target.program.latent if not site.family.proper]):
             raise ValueError(f"The site {improper[0]!r} is improper, so there is no evidence. Give `weights`.")
         key = jax.random.key(0) if context.key is None else context.key
-        problem = Problem(target, key, self.supplied, self.tolerance, context.evidence, wrt)
-        reasons = [engine.declines(problem) for engine in METHODS[self.method]]
-        if all(reasons):
-            raise ValueError(f'With method="{self.method}", no engine can serve this model: {reasons[-1]}.')
-        return problem, [engine for engine, reason in zip(METHODS[self.method], reasons) if not reason]
+        problem = Problem(target, key, self.supplied, self.tolerance, context.dtype, context.evidence, wrt)
+        engines, reason = METHODS[self.method], None
+        for number, engine in enumerate(engines):  # the later ones are asked only if they come to be needed
+            if not (reason := engine.declines(problem)):
+                return problem, chain(
+                    [engine], (other for other in engines[number + 1 :] if not other.declines(problem))
+                )
+        raise ValueError(f'With method="{self.method}", no engine can serve this model: {reason}.')
 
     def _at(self, changes: dict[str, Any], dtype: np.dtype) -> Self:
         """With JAX arrays for inputs, those within a distribution too."""
@@ -144,14 +157,9 @@ class NumPyroModel(KeywordModel):
         for index in points.telling():
             points.check(index)
         model = self._at(points.at(0), context.dtype)
-        problem, (*preferred, last) = model._problem(context, wrt)
+        problem, engines = model._problem(context, wrt)
         with agreeing(ends):
-            for engine in preferred:
-                with suppress(DeclinedError):
-                    method = engine.fit(problem, points)
-                    break
-            else:
-                method = last.fit(problem, points)
+            method = _first_fit(engines, problem, points)
         inputs = problem.target.at(wrt) | {position_name(axis): np.zeros((), int) for axis in points.axes}
         return Fitted(inputs, problem.target.program, method, points.axes, points.table(), labels=self.labels)
 
@@ -161,7 +169,7 @@ class NumPyroModel(KeywordModel):
 
     def point(self, context: Context) -> Outcome:
         problem, engines = self._problem(context)
-        solution, trusted, method = engines[0].trace(problem)
+        solution, trusted, method = next(engines).trace(problem)
         d = as_decomposition(problem.target.program, solution, method, self.labels)
         return d, jnp.broadcast_to(trusted & is_suitable(problem.target), d.total.shape)
 
@@ -191,7 +199,7 @@ def from_numpyro(
             observes `predict`. `{}` predicts a replicate of each observation. A latent site keeps its fitted values,
             and where it has grown longer the rest is drawn. The verbs know these inputs as "new.x".
         fresh: latent sites to draw anew as a whole in the prediction, as for a new study or subject.
-        method: "quadrature", "resampling" or "regression". "auto" tries the first two in turn.
+        method: "quadrature", "collapsed", "resampling" or "regression". "auto" tries the first three in turn.
         tolerance: the standard error to reach in every term, as a share of the explained variance.
         mcmc: a run of this model with these inputs, in any form that `from_draws` takes, to use in place of a new one.
             Its draws come back with the errors that they allow.
@@ -222,7 +230,9 @@ def from_numpyro(
     request = Request(predict, read_groups(variables), (FIT,) if new is None else (FIT, NEW), fresh)
     request, concrete = settle(fn, request, inputs, new)
     model = NumPyroModel(stored(inputs, new, concrete), fn, request, concrete, method, float(tolerance))
-    program = substitute(model, {}, supplied=mcmc)._problem(Context(None, eager_dtype()))[0].target.program
+    program = model.program
+    if method != "auto":
+        substitute(model, {}, supplied=mcmc)._problem(Context(None, eager_dtype()))
     if (labels := prediction_labels(program, inputs, new)).coords:
         model = substitute(model, {}, labels=labels)
     return model if mcmc is None else substitute(model, {}, supplied=read(program, mcmc, model.arguments))

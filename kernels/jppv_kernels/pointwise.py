@@ -20,7 +20,7 @@ Shape = tuple[int, ...]
 # they need only fit in memory, of which each number gets this many bytes.
 _CPU_TILE = 2**14
 _BYTES_PER_NUMBER = 256
-_LAPACK = {"cholesky", "eig", "eigh", "geqrf", "householder_product", "lu", "qr", "schur", "svd", "triangular_solve"}
+LAPACK = {"cholesky", "eig", "eigh", "geqrf", "householder_product", "lu", "qr", "schur", "svd", "triangular_solve"}
 _MAPPED = -1  # marks what depends on a mapped array, even one with no axis
 LANES = 32  # fewer points than this leave a CPU's vector units idle
 
@@ -136,7 +136,7 @@ class Pointwise:
         self._late = jaxpr.replace(constvars=[], invars=shared + varying, eqns=late)
         self._depends, self.out_axes = depends, _along(jaxpr.outvars, depends)
         self.outputs = jax.tree.leaves(self.example)
-        self.scratch, self.factorises = _largest(self._late), uses(self._late, _LAPACK)
+        self.scratch, self.factorises = _largest(self._late), uses(self._late, LAPACK)
 
     def factored(self) -> "Pointwise":
         """For a function whose first output is a flag: a copy that has flags in its place whose conjunction it is.

@@ -6,20 +6,18 @@ Each grid is laid twice, half a step apart. The two rules err in opposite direct
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
 from jax.lax import stop_gradient
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
 from .arrays import matmul
-from .closures import hoisted
+from .guards import guarded
 from .modes import Modes
 from .ratios import average
 
@@ -48,37 +46,6 @@ def _axis(count: int, reach: float, knee: float) -> tuple[np.ndarray, np.ndarray
     return knee * np.sinh(t), knee * np.cosh(t) * step
 
 
-def _guarded(at: Integrand, peak: Array, refuge: Array) -> Integrand:
-    """Where the density is nothing or NaN, every result and every derivative is 0."""
-
-    def guarded(x: Array, usable: Array) -> tuple[Array, ...]:
-        log_density, mean, variance = at(jnp.where(usable, x, refuge))
-        usable &= log_density - peak > np.log(float(jnp.finfo(x.dtype).tiny)) / 2
-        return tuple(jnp.where(usable, y, 0) for y in (jnp.exp(log_density - peak), mean, variance))
-
-    # Only under differentiation is a node tried first: a product of 0 and inf must then not even be formed.
-    return partial(_tried, hoisted(guarded, refuge, jnp.array(True)))
-
-
-@jax.custom_jvp
-def _tried(guarded: Any, x: Array) -> tuple[Array, Array, Array]:
-    return guarded(x, jnp.array(True))
-
-
-@partial(_tried.defjvp, symbolic_zeros=True)
-def _tried_jvp(primals: tuple[Any, Array], tangents: tuple[Any, Any]) -> Any:
-    usable = _tried(*stop_gradient(primals))[0] > 0
-    leaves, structure = jax.tree.flatten(primals)
-    # What does not move is left out, since its own derivative may be infinite, as at a count of 0.
-    steps = {i: step for i, step in enumerate(jax.tree.leaves(tangents)) if not isinstance(step, SymbolicZero)}
-
-    def moved(changes: dict[int, Array]) -> Any:
-        guarded, x = jax.tree.unflatten(structure, [changes.get(i, leaf) for i, leaf in enumerate(leaves)])
-        return guarded(x, usable)
-
-    return jax.jvp(moved, ({i: leaves[i] for i in steps},), (steps,))
-
-
 def integrate(at: Integrand, modes: Modes, subsets: Sequence[Sequence[int]], lanes: int, fine: bool) -> Integrals:
     """`subsets` lists each one's coordinates. About `lanes` nodes are taken at a time."""
     modes = stop_gradient(modes)
@@ -86,7 +53,7 @@ def integrate(at: Integrand, modes: Modes, subsets: Sequence[Sequence[int]], lan
     count, reach, knee = (_FINE_RULES if fine else _RULES)[size]
     nodes, steps = (jnp.asarray(x, dtype) for x in _axis(count, reach, knee))
     top = modes.places[jnp.argmax(modes.shares)]
-    base, weighted = stop_gradient(at(top)[1]), _guarded(at, modes.peak, top)
+    base, weighted = stop_gradient(at(top)[1]), guarded(at, modes.peak, top)
     rim = (np.arange(count) == 0) | (np.arange(count) == count - 1)
     outer = np.indices((count,) * (size - 1)).reshape(size - 1, count ** (size - 1)).T
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import equinox as eqx
+import numpy as np
 from jax import Array
 
 from jppv.posteriors._numpyro import Target
@@ -22,6 +23,7 @@ class Problem(eqx.Module):
     key: Array
     mcmc: Any  # a run that the user has made, or None
     tolerance: float = eqx.field(static=True)
+    dtype: np.dtype = eqx.field(static=True)
     evidence: bool = eqx.field(static=True)
     wrt: tuple[str, ...] = eqx.field(static=True, default=())  # the inputs in which `fit` is to differentiate
 
