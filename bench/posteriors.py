@@ -42,7 +42,11 @@ def varying_intercepts(y: Any, x: Any, group: Any) -> None:
 def schools(**options: Any) -> jppv.Model:
     """For the first school's effect."""
     return jppv.from_numpyro(
-        eight_schools, predict="first", variables=("mu", "tau", "theta"), inputs=SCHOOLS, **options
+        eight_schools,
+        predict="first",
+        variables=("mu", "tau", "theta"),
+        inputs=SCHOOLS,
+        **{"method": "resampling"} | options,
     )
 
 
@@ -59,7 +63,9 @@ def sampling() -> Iterator[Row]:
     random = np.random.default_rng(0)
     group, x = (85 * random.random(919) ** 2).astype(int), random.integers(0, 2, 919).astype(float)
     data = {"y": random.normal(1.4, 0.33, 85)[group] - 0.7 * x + random.normal(0, 0.75, 919), "x": x, "group": group}
-    grouped = jppv.from_numpyro(varying_intercepts, predict="first", variables=("mu", "effect", "slope"), inputs=data)
+    grouped = jppv.from_numpyro(
+        varying_intercepts, predict="first", variables=("mu", "effect", "slope"), inputs=data, method="resampling"
+    )
     for case, model, fn, inputs in [
         ("eight schools", schools(), eight_schools, SCHOOLS),
         ("919 observations in 85 groups", grouped, varying_intercepts, data),

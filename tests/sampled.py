@@ -24,7 +24,8 @@ def eight_schools(y, se, prior_sd, scale, centred=False, new=False):
 
 def sampled_schools(variables=("mu", "tau", "theta"), tolerance=0.01, **changes):
     inputs = dict(y=np.array(SCHOOLS["y"], float), se=np.array(SCHOOLS["se"], float), prior_sd=5.0, scale=5.0) | changes
-    return jppv.from_numpyro(eight_schools, predict="y_new", variables=variables, inputs=inputs, tolerance=tolerance)
+    options = dict(predict="y_new", variables=variables, tolerance=tolerance, method="resampling")
+    return jppv.from_numpyro(eight_schools, inputs=inputs, **options)
 
 
 def semi_conjugate(y, prior_sd=1.0, prior_rate=2.0):

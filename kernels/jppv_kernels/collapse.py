@@ -33,6 +33,7 @@ from .ratios import average
 # By the dimension of H: the nodes on an axis, in the first rule and in the fine one.
 NODES = {0: (1, 1), 1: (48, 192), 2: (24, 48), 3: (18, 28), 4: (13, 17)}
 _DEPTHS = (11.0, 16.0)
+_LEAST = 1e-6  # of the variance of m: the least error that is claimed for the grid
 _RIDGE = 1e-12  # of a variable's variance, which keeps a covariance of dependent elements definite
 _WORK = 2**21  # operations for one block of a subset's sampled part
 
@@ -66,9 +67,10 @@ class _Node(NamedTuple):
 
 
 class Integrals(NamedTuple):
-    """A summary's rows for each prediction, and the log evidence. The grid's errors are among the deviations."""
+    """A summary's rows for each prediction, and the log evidence."""
 
     rows: Estimate
+    bias: Float[Array, "predictions subsets"]  # the allowance for all but the sampled parts' noise
     log_mass: Estimate
     error: Array  # of the grid, in the variances of each prediction, as a share of their size; inf if it has failed
 
@@ -225,31 +227,35 @@ def integrate(
     weights = density * volumes / (mass := jnp.sum(density * volumes))
     checks = jnp.asarray(_checks(index), dtype) * weights[None] * bool(dimension)
 
-    def mean_of(values: Array) -> Estimate:
+    def mean_of(values: Array) -> tuple[Estimate, Array]:
+        """With the grid's error apart."""
         value = matmul(weights, values)
         error = stop_gradient(abs(matmul(checks, values - value[None])).max(axis=0))
-        return jnp.zeros((len(value), 1 + DEVIATIONS), dtype).at[:, 0].set(value).at[:, -1].set(error)
+        return jnp.pad(value[:, None], [(0, 0), (0, DEVIATIONS)]), error
 
     centre = mean_of(means)
-    means = means - centre[None, :, 0]
-    rows = [centre, mean_of(means**2 + spreads), mean_of(noises)]
-    for number, (axes, elements) in enumerate(subsets):
+    means = means - centre[0][None, :, 0]
+    whole = [centre, mean_of(means**2 + spreads), mean_of(noises)]
+
+    def explained(number: int, axes: tuple[int, ...], elements: tuple[int, ...]) -> tuple[Estimate, Array]:
         if not elements:
             free = tuple(axis for axis in range(dimension) if axis not in axes)
             moment, margin = (x.reshape((count,) * dimension + (-1,)) for x in (weights[:, None] * means, weights))
             given = average(moment.sum(free, keepdims=True), margin.sum(free, keepdims=True))
             given = jnp.broadcast_to(given, moment.shape).reshape(means.shape)
-            rows.append(mean_of(given * (2 * means - given)))
-            continue
-        own = known[elements]
-        row, doubt = mean_of(means**2 + jnp.sum(own.gains**2, axis=-1)), matmul(weights, own.doubt)
-        if len(axes) < dimension:
-            part, lacking = _unresolved(jax.random.fold_in(key, number), weights, means, own, index, axes, rounds)
-            row, doubt = row - part, doubt + lacking
-        # Neighbouring subsets' allowances go in different slots, so that they cannot cancel in a term.
-        rows.append(row.at[:, -2].set(stop_gradient(doubt) * (-1) ** number))
-    gap = stop_gradient(abs(checks.sum(axis=1)).max())
-    total = rows[1][:, 0] + rows[2][:, 0]
-    error = jnp.maximum(average(jnp.maximum(rows[1][:, -1], rows[2][:, -1]), total), gap)
-    log_mass = jnp.zeros(1 + DEVIATIONS, dtype).at[0].set(peak + jnp.log(mass)).at[-1].set(gap)
-    return Integrals(jnp.stack(rows, axis=1), log_mass, stop_gradient(jnp.where(sound, error, jnp.inf)))
+            return mean_of(given * (2 * means - given))
+        row, error = mean_of(means**2 + jnp.sum((own := known[elements]).gains ** 2, axis=-1))
+        error += matmul(weights, own.doubt)
+        if len(axes) == dimension:
+            return row, error
+        part, lacking = _unresolved(jax.random.fold_in(key, number), weights, means, own, index, axes, rounds)
+        return row - part, error + lacking
+
+    each = [explained(number, *subset) for number, subset in enumerate(subsets)]
+    # The first rows' errors take the opposite sign to an allowance, so that the two cannot cancel in a term.
+    rows = jnp.stack([*(row.at[:, -1].set(-error) for row, error in whole), *(row for row, _ in each)], axis=1)
+    bias = jnp.stack([error for _, error in whole + each], axis=1)[:, 3:] + _LEAST * rows[:, 1, :1] * bool(dimension)
+    gap = abs(checks.sum(axis=1)).max()
+    error = jnp.maximum(average(jnp.maximum(whole[1][1], whole[2][1]), rows[:, 1, 0] + rows[:, 2, 0]), gap)
+    log_mass = jnp.zeros(1 + DEVIATIONS, dtype).at[0].set(peak + jnp.log(mass)).at[-1].set(stop_gradient(gap))
+    return Integrals(rows, stop_gradient(bias), log_mass, stop_gradient(jnp.where(sound, error, jnp.inf)))

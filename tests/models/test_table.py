@@ -176,7 +176,9 @@ def test_a_constant_output_and_what_replicates_cannot_tell():
     with pytest.raises(ValueError, match="No cell has a second replicate"):
         jppv.Table.from_dataframe(frame[2:], "model", mean="y", replicates="run")
     with pytest.raises(ValueError, match="no entry for the model 'b'"):
-        jppv.Table.from_dataframe(frame, "model", mean="y", replicates="run", weights=pd.Series(1, list("a")))
+        jppv.Table.from_dataframe(
+            frame, "model", mean="y", replicates="run", weights=pd.Series(1, pd.Index(["a"], name="model"))
+        )
     with pytest.raises(ValueError, match="give 'c' a positive weight, but that model has no values"):
         jppv.Table.from_dataframe(frame, "model", mean="y", replicates="run", weights=pd.Series(1, list("abc")))
 

@@ -143,10 +143,11 @@ def _solve(target: Target, key: Array, rounds: Any, evidence: bool, fine: bool) 
     found = integrate(
         partial(collapsed, target, collapse), size, starts, _subsets(target, collapse), key, lanes, fine, rounds
     )
-    rows = stop_gradient(jnp.stack([found.rows, found.rows.at[..., 1 : 1 + BLOCKS].set(0)]))
+    summaries = jax.vmap(lattice.with_bias)(found.rows, found.bias)
+    rows = stop_gradient(jnp.stack([summaries, summaries.at[..., 1 : 1 + BLOCKS].set(0)]))
     error = jnp.maximum(jax.vmap(jax.vmap(lattice.error))(rows), found.error).max(axis=1, initial=0)
     error = jnp.where(jnp.isfinite(rows).all(), error, jnp.inf)
-    return Solution(Values(found.rows, found.log_mass), {}, {}, jnp.sort(data) if evidence else None), error
+    return Solution(Values(summaries, found.log_mass), {}, {}, jnp.sort(data) if evidence else None), error
 
 
 @compiled(static=("fixed", "evidence", "wrt", "fine"))
