@@ -6,7 +6,20 @@ import sys
 
 import jax
 
-from . import accuracy, agreement, calls, derivatives, device, draws, posteriors, process, scale, sweeps, verbs
+from . import (
+    accuracy,
+    agreement,
+    calls,
+    collapsed,
+    derivatives,
+    device,
+    draws,
+    posteriors,
+    process,
+    scale,
+    sweeps,
+    verbs,
+)
 from .timing import HEADER
 
 GROUPS = {
@@ -15,6 +28,7 @@ GROUPS = {
     "pooling": sweeps.pooling,
     "semi-conjugate": sweeps.semi_conjugate,
     "table": calls.tables,
+    "collapsed": collapsed.beside_nuts,
     "sampling": posteriors.sampling,
     "anchors": posteriors.anchors,
     "gallery": agreement.gallery,

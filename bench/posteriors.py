@@ -59,10 +59,15 @@ def _terms(d: Any, variables: tuple[str, ...] = ("mu", "tau", "theta")) -> np.nd
     return np.stack([d.term(name, given) for given in subsets for name in variables if name not in given], axis=-1)
 
 
-def sampling() -> Iterator[Row]:
+def groups() -> dict[str, np.ndarray]:
+    """919 observations in 85 groups of very unequal sizes."""
     random = np.random.default_rng(0)
     group, x = (85 * random.random(919) ** 2).astype(int), random.integers(0, 2, 919).astype(float)
-    data = {"y": random.normal(1.4, 0.33, 85)[group] - 0.7 * x + random.normal(0, 0.75, 919), "x": x, "group": group}
+    return {"y": random.normal(1.4, 0.33, 85)[group] - 0.7 * x + random.normal(0, 0.75, 919), "x": x, "group": group}
+
+
+def sampling() -> Iterator[Row]:
+    data = groups()
     grouped = jppv.from_numpyro(
         varying_intercepts, predict="first", variables=("mu", "effect", "slope"), inputs=data, method="resampling"
     )
@@ -117,7 +122,7 @@ def coverage() -> Iterator[Row]:
         return lambda seed: verb(*arguments, key=jax.random.key(seed))
 
     truth = _terms(jppv.decompose(_exact_schools()))
-    for method in ("resampling", "regression"):
+    for method in ("collapsed", "resampling", "regression"):
         yield row(
             f"eight schools, {method}", keyed(jppv.decompose, schools(method=method, tolerance=0.02)), _terms, truth
         )

@@ -12,6 +12,7 @@ import numpy as np
 
 from jppv._base.names import distinct_names, unknown
 from jppv._base.precision import eager_dtype, is_float, is_key, unshared
+from jppv._base.progress import fitting
 from jppv._protocol import (
     ONE_POINT,
     Inputs,
@@ -158,7 +159,7 @@ class NumPyroModel(KeywordModel):
             points.check(index)
         model = self._at(points.at(0), context.dtype)
         problem, engines = model._problem(context, wrt)
-        with agreeing(ends):
+        with fitting(), agreeing(ends):
             method = _first_fit(engines, problem, points)
         inputs = problem.target.at(wrt) | {position_name(axis): np.zeros((), int) for axis in points.axes}
         return Fitted(inputs, problem.target.program, method, points.axes, points.table(), labels=self.labels)

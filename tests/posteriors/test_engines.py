@@ -1,5 +1,8 @@
 """An engine is one class, which every verb then uses."""
 
+import re
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,9 +11,11 @@ import pytest
 from numpyro import sample
 
 import jppv
+from jppv._base import progress
 from jppv.posteriors._engines import METHODS
 from jppv.posteriors._engines.engine import DeclinedError, Engine
 from jppv.posteriors._engines.solution import Solution, Values
+from tests.sampled import sampled_schools
 
 
 def prior_only(sd):
@@ -59,3 +64,15 @@ def test_a_new_engine_serves_every_verb_or_gives_way(monkeypatch):
         jppv.decompose(model(6.0, method="alone"))
     with pytest.raises(ValueError, match="it has no `sd`"):
         jppv.from_numpyro(lambda: prior_only(1), predict="y_new", variables="mu", method="alone")
+
+
+def test_a_long_fit_shows_its_error_in_a_terminal_only(monkeypatch, capsys):
+    sampled = sampled_schools(tolerance=0.007)
+    jppv.decompose(model(2.0))
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr(progress, "_PATIENCE", 0)
+    jppv.decompose(sampled)
+    shown = capsys.readouterr().err
+    assert re.search(r"[\d,]+ draws; the error is [\d.]+% of the explained variance \(\d+ s\)", shown)
+    assert shown.endswith(" \r") and "\n" not in shown

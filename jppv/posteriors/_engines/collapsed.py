@@ -12,6 +12,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jppv._base import interrupts
+from jppv._base.progress import report
 from jppv._execute import jacobian
 from jppv.posteriors._numpyro import Collapse, Point, Target, collapse_of, collapsed, compiled, join, split
 from jppv_kernels.collapse import NODES, Subset, integrate
@@ -90,6 +91,7 @@ class Collapsed(Engine):
                     'have several modes, or the predictive variance may be infinite. Use method="auto" to sample.'
                 )
             found.append(solution)
+            report(f"{len(found):,} of {points.count:,} points")
         points.fill(np.arange(points.count), jax.tree.map(lambda *x: np.stack(x), *found))
         return _METHOD
 

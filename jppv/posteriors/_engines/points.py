@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jppv._base.limits import require_memory
+from jppv._base.progress import report
 from jppv._execute import collect, make_job, one_device
 from jppv._protocol import Varying, rows
 from jppv._protocol.priors import lenient
@@ -94,6 +95,7 @@ class Points:
         for table, found in zip(jax.tree.leaves(self._table), jax.tree.leaves(solutions)):
             table[index] = found
         self._done[index] = True
+        report(f"{np.count_nonzero(self._done):,} of {self.count:,} points")
 
     def table(self) -> Solution:
         """The solutions, with the grid's axes in front."""

@@ -4,8 +4,9 @@ NumPy arrays are summarised at once, and JAX's can be traced. The predictions ar
 where they all share a series.
 """
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -28,12 +29,13 @@ from .lattice import NOISE, SPREAD
 _CHUNK = 2**19  # numbers of a series that NumPy takes at a time
 _MANY_DRAWS = 2**14  # from which one prediction's matrix products gain from several threads
 _libraries = cache(ThreadpoolController)
+_limiting = threading.RLock()  # the limit is the whole process's, and two threads would each restore the other's
 
 
 @contextmanager
 def _in_numpy(threads: int | None) -> Iterator[None]:
     """Without NumPy's warnings, since results are checked; and with so many threads for a matrix product."""
-    with np.errstate(all="ignore"), _libraries().limit(limits=threads, user_api="blas"):
+    with np.errstate(all="ignore"), _limiting, _libraries().limit(limits=threads, user_api="blas"):
         yield
 
 
@@ -106,7 +108,7 @@ def summarise(
         rows = xp.stack([centre, spread], axis=1), spread[:, None] - fit.unexplained
         return *rows, fit._replace(residuals=None if keep is None else fit.residuals[..., keep])
 
-    with _in_numpy(1 if weights.size < _MANY_DRAWS else None):
+    with _in_numpy(1 if weights.size < _MANY_DRAWS else None) if xp is np else nullcontext():
         shared = Regression(variables, weights, subsets, rich) if subsets and not own else None
         moments, explained, fit = _by_prediction(of_means, means, *own.values(), alone=bool(own))
     noise = _by_prediction(lambda x: mean_of(weights, x)[:, None], variances)

@@ -145,7 +145,7 @@ class _Anchor:
     def solve(self, pool: Executor) -> Solution:
         """Run until the anchor itself meets the tolerance. Each round is drawn while the last is being carried."""
         target, options = self.target, self.options
-        while (verdict := run.judge(target.program, options, self.progress, self.tolerance)).status == Status.RUNNING:
+        while run.is_running(verdict := run.judge(target.program, options, self.progress, self.tolerance)):
             coming = self._soon(pool, run.step, options, self.progress)
             self._add(self.progress.draws, self._unfinished())
             self.progress = coming.result()

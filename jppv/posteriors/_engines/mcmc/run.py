@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jppv._base.precision import in_transform
+from jppv._base.progress import report
 from jppv.posteriors._engines.solution import Solution
 from jppv.posteriors._numpyro import Program, Target, Trace, compiled, repeat
 from jppv_kernels.diagnostics import INFINITE_TAIL, r_hat
@@ -139,11 +141,19 @@ def begin(target: Target, options: Options, key: Array) -> Progress:
     return repeat(lambda state: (state[0] < _RETUNES) & _retuned(state[1])[2], again, (0, first))[1]
 
 
+def is_running(verdict: Verdict) -> Any:
+    """Whether to go on. On the host it reports the error so far."""
+    if not in_transform():
+        draws = np.max(np.asarray(verdict.solution.measures["draws"]), initial=0)
+        report(f"{draws:,.0f} draws; the error is {float(verdict.error):.2%} of the explained variance")
+    return verdict.status == int(Status.RUNNING)
+
+
 def solve(target: Target, options: Options, key: Array, tolerance: Any) -> Verdict:
     """A whole run."""
     program, tolerance = target.program, _MARGIN * tolerance
     progress = repeat(
-        lambda progress: judge(program, options, progress, tolerance).status == int(Status.RUNNING),
+        lambda progress: is_running(judge(program, options, progress, tolerance)),
         lambda progress: step(target, options, progress),
         begin(target, options, key),
     )
