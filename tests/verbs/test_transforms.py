@@ -93,8 +93,10 @@ def test_labelled_inputs_broadcast_by_name():
         jppv.sweep(model, {"ybar": [1]}),
     ):
         np.testing.assert_allclose(ds["nu|"].sel(site="y", year=2020), expected, rtol=1e-5)
+    turned = jppv.decompose(hierarchy(n=n, ybar=n.assign_coords(site=["y", "x"])))
+    np.testing.assert_allclose(turned.mean, jppv.decompose(hierarchy(n=[1, 5], ybar=[5, 1])).mean)
     with pytest.raises(ValueError, match="disagree"):
-        hierarchy(n=n, ybar=n.assign_coords(site=["y", "x"]))
+        hierarchy(n=n, ybar=n.assign_coords(site=["x", "z"]))
 
 
 @pytest.mark.parametrize(
