@@ -8,7 +8,7 @@ Given V_S the nodes have new weights, so the variance inside is a sum over them.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from itertools import product
 from math import isqrt, log, pi
 from typing import Any, NamedTuple
@@ -27,12 +27,12 @@ from .closures import hoisted
 from .estimate import BLOCKS, DEVIATIONS, Estimate
 from .guards import guarded
 from .lanes import add_up
-from .placement import Placement, place
+from .placement import Placement, grid, place
 from .ratios import average
 
 # By the dimension of H: the nodes on an axis, in the first rule and in the fine one.
-NODES = {0: (1, 1), 1: (48, 192), 2: (24, 48), 3: (18, 28), 4: (13, 17)}
-_DEPTHS = (11.0, 16.0)
+NODES = {0: (1, 1), 1: (48, 192), 2: (32, 64), 3: (20, 30), 4: (13, 17)}
+_DEPTHS = (12.0, 14.0)
 _LEAST = 1e-6  # of the variance of m: the least error that is claimed for the grid
 _RIDGE = 1e-12  # of a variable's variance, which keeps a covariance of dependent elements definite
 _WORK = 2**21  # operations for one block of a subset's sampled part
@@ -107,22 +107,22 @@ def _mapped(fn: Callable[[Array], Any], lanes: int, points: Array) -> Any:
 
 def _grid(placed: Placement, count: int) -> tuple[Array, Array, Array]:
     """The nodes, their volumes, and whether they resolve every mode."""
-    axes, steps = jax.vmap(lambda span: span.rule(count).nodes(count))(placed.span)
+    axes, steps, nodes, volumes = grid(placed.span, count)
     spacing = jax.vmap(jnp.interp)(placed.modes.T, axes, steps).T
-    nodes = jnp.stack(jnp.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(axes))
-    return nodes, reduce(jnp.outer, steps).ravel(), placed.found & (spacing < 1.6 * placed.widths).all()
+    return nodes, volumes, placed.found & (spacing < 1.6 * placed.widths).all()
 
 
 def _checks(index: np.ndarray) -> np.ndarray:
     """Rows whose products with the terms of a sum estimate its error.
 
     Signs that alternate give the gap to a rule with half the nodes, and at a kink, where convergence is slowest, the
-    error is a third of that. The last row stands for what lies beyond the rim.
+    error is a third of that. Waves that are a little longer show the same in both phases, which no chance can hide.
+    The last row stands for what lies beyond the rim, where a tail may be long.
     """
-    patterns = np.array(list(product((0, 1), repeat=index.shape[1]))[1:]).reshape(
-        2 ** index.shape[1] - 1, index.shape[1]
-    )
-    return np.vstack([(-1.0) ** (patterns @ index.T) / 3, ((index == 0) | (index == index.max(initial=0))).any(axis=1)])
+    patterns = np.array(list(product((0, 1), repeat=index.shape[1]))[1:], int).reshape(-1, index.shape[1] or 1)
+    signs, waves = (-1.0) ** (patterns[:, : index.shape[1]] @ index.T), np.exp(0.92j * pi * index.T)
+    rim = ((index == 0) | (index == index.max(initial=0))).any(axis=1)
+    return np.vstack([signs / 3, waves.real / 2, waves.imag / 2, 10 * rim])
 
 
 def _spread_evenly(key: Array, count: int, size: int, dtype: Any) -> Float[Array, "count size"]:

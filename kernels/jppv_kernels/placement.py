@@ -1,6 +1,7 @@
 """Where to lay a product grid over a density of a few coordinates whose values are costly, and gradients more so."""
 
 from collections.abc import Callable
+from functools import reduce
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -12,11 +13,14 @@ from jaxtyping import Float
 
 from .arrays import matmul
 from .line import Span
+from .ratios import average
 
 _STEPS = 80
 _REACH = 0.3  # of the differences that measure slope and curvature, in standard deviations
-_DISTANCES = np.geomspace(3, 60, 12)  # at which the tails are tried, likewise
+_FIRST_REACH = 12  # of the first survey, likewise
 _KNEE = 2.5  # and where the nodes' spacing starts to grow
+_SURVEYS = 6
+_SURVEYED = {1: 64, 2: 24, 3: 12, 4: 8}  # nodes on an axis, by dimension
 
 # At a batch of points: the log density, and Y's mean and variance, each summed over the predictions.
 Profile = Callable[[Array], tuple[Array, Array, Array]]
@@ -88,9 +92,46 @@ def _climb(profile: Profile, starts: Float[Array, "starts d"]) -> _Climber:
     return jax.lax.while_loop(more, step, (0, _Climber(starts, -jnp.inf * one, roots, 0 * starts, one, one < 0)))[1]
 
 
+def grid(span: Span, count: int) -> tuple[Float[Array, "d count"], Float[Array, "d count"], Array, Array]:
+    """Each axis's nodes and steps; and the product grid's nodes and volumes."""
+    axes, steps = jax.vmap(lambda span: span.rule(count).nodes(count))(span)
+    nodes = jnp.stack(jnp.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(axes))
+    return axes, steps, nodes, reduce(jnp.outer, steps).ravel()
+
+
+def _surveyed(profile: Profile, span: Span, depth: float) -> tuple[Span, Array]:
+    """The span that a coarse grid's margins call for, and whether it had to grow. Margins follow a ridge that bends."""
+    size, count = len(span.centre), _SURVEYED[len(span.centre)]
+    axes, _, nodes, volumes = grid(span, count)
+    logs, means, variances = profile(nodes)
+    usable = jnp.isfinite(logs + means + variances)
+    weights = jax.nn.softmax(jnp.where(usable, logs + jnp.log(volumes), -jnp.inf))
+    means, variances = (jnp.where(usable, x, 0) for x in (means, variances))
+    carried = weights * ((means - matmul(weights, means)) ** 2 + variances)
+    shares = jnp.maximum(weights, average(carried, carried.sum())).reshape((count,) * size)
+    levels = depth + jnp.log(jnp.stack([jnp.moveaxis(shares, i, 0).reshape(count, -1).sum(1) for i in range(size)]))
+
+    def end(nodes: Array, levels: Array, centre: Array) -> tuple[Array, Array]:
+        """Past the last node that matters, where a line through its level and the next one's reaches the cutoff."""
+        last = jnp.where(levels > 0, jnp.arange(count), 0).max()
+        beyond = jnp.minimum(last + 1, count - 1)
+        share = jnp.minimum(levels[last] / (levels[last] - levels[beyond]) + 0.3, 1)
+        inside = nodes[last] + share * (nodes[beyond] - nodes[last])
+        return jnp.where(last == beyond, 3 * nodes[-1] - 2 * centre, inside), last == beyond
+
+    (low, lower), (high, higher) = (jax.vmap(end)(axes[:, ::way], levels[:, ::way], span.centre) for way in (-1, 1))
+    # A skewed or flat-topped posterior is wider than its curvature at the mode suggests.
+    centre = matmul(weights, nodes)
+    width = _KNEE * jnp.sqrt(matmul(weights, (nodes - centre[None]) ** 2))
+    width, grown = jnp.sqrt(span.width * jnp.maximum(width, span.width)), (lower | higher).any()
+    # Nothing is trimmed until all is in view.
+    low, high = jnp.where(grown & ~lower, span.low, low), jnp.where(grown & ~higher, span.high, high)
+    return Span(span.centre, jnp.where(grown, span.width, width), low, high), grown
+
+
 def place(profile: Profile, starts: Float[Array, "starts d"], depth: float) -> Placement:
-    """Spans that reach until the density, and the variance that it carries, have fallen by the factor exp(`depth`)."""
-    climbed, size = _climb(profile, starts), starts.shape[1]
+    """Spans that reach until a margin's share of the mass, and of the variance, has fallen to exp(-`depth`)."""
+    climbed = _climb(profile, starts)
     top, peak = jnp.argmax(climbed.height), climbed.height.max()
     centre, covariance = climbed.place[top], matmul(climbed.root[top], climbed.root[top].T)
     sd, matters = jnp.sqrt(jnp.diagonal(covariance)), climbed.height > peak - depth
@@ -102,22 +143,16 @@ def place(profile: Profile, starts: Float[Array, "starts d"], depth: float) -> P
     distinct &= ~jnp.tril(~apart & distinct[None], -1).any(axis=1)
     found = climbed.settled[top] & jnp.isfinite(peak) & (distinct.sum() < 3)
 
-    # The tails are followed along each axis, and along the ridge that the other coordinates make with it.
-    lines = jnp.stack([jnp.diag(sd), covariance / sd[:, None]])
-    distances = jnp.asarray(np.outer([-1, 1], _DISTANCES), centre.dtype)
-    offsets = (distances[..., None, None, None] * lines[None, None]).reshape(-1, size)
-    logs, means, variances = profile(centre[None] + jnp.concatenate([0 * offsets[:1], offsets]))
-    carried = ((means - means[0]) ** 2 + variances) / jnp.maximum(variances[0], 1e-300)
-    levels = (logs - peak + jnp.log(jnp.maximum(carried, 1)))[1:].reshape(2, len(_DISTANCES), 2, size)
-    levels = jnp.nan_to_num(levels, nan=-1e3).clip(-1e3).max(axis=2)
-    # Between the last distance above the cutoff and the next, the level is taken to fall in a line.
-    levels, far = jnp.pad(levels + depth, [(0, 0), (1, 0), (0, 0)], constant_values=depth), np.append(0, _DISTANCES)
-    share = jnp.clip(levels[:, :-1] / jnp.maximum(levels[:, :-1] - levels[:, 1:], 1e-9) + 0.2, 0, 1)
-    reach = jnp.where(levels[:, :-1] > 0, far[None, :-1, None] + share * np.diff(far)[None, :, None], 0).max(axis=1)
-
     modes = jnp.where(matters[:, None], climbed.place, centre[None])
     widths = jax.lax.rsqrt(jnp.diagonal(precisions, axis1=1, axis2=2))
     widths = jnp.where((matters & climbed.settled)[:, None], widths, widths[top][None])
-    low = jnp.minimum(centre - reach[0] * sd, (modes - 4 * widths).min(axis=0))
-    high = jnp.maximum(centre + reach[1] * sd, (modes + 4 * widths).max(axis=0))
-    return Placement(Span(centre, _KNEE * sd, low, high), peak, modes, widths, found)
+    # The first survey also takes in where the starts began and ended, since a low plateau may hold much mass.
+    seen = jnp.concatenate([starts, climbed.place, centre[None] + _FIRST_REACH * jnp.stack([-sd, sd])])
+    seen = jnp.where(jnp.isfinite(seen), seen.clip((centre - 100 * sd)[None], (centre + 100 * sd)[None]), centre[None])
+    _, span, growing = jax.lax.while_loop(
+        lambda state: state[2] & (state[0] < _SURVEYS),
+        lambda state: (state[0] + 1, *_surveyed(profile, state[1], depth)),
+        (0, Span(centre, _KNEE * sd, seen.min(axis=0), seen.max(axis=0)), jnp.array(True)),
+    )
+    low, high = jnp.minimum(span.low, (modes - 4 * widths).min(0)), jnp.maximum(span.high, (modes + 4 * widths).max(0))
+    return Placement(span._replace(low=low, high=high), peak, modes, widths, found & ~growing)

@@ -1,5 +1,6 @@
 """Models that are Gaussian given a few coordinates, against exact models and against sums over dense grids."""
 
+from contextlib import suppress
 from functools import partial
 
 import jax
@@ -8,9 +9,10 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpyro import deterministic, factor, plate, sample
-from scipy import stats
+from scipy import special, stats
 
 import jppv
+from jppv.posteriors._engines.engine import DeclinedError
 from tests.helpers import SCHOOLS, schools
 from tests.sampled import all_terms, assert_estimates, assert_within_errors, eight_schools
 
@@ -154,6 +156,49 @@ def hierarchy(link, y):
 def test_what_is_only_nearly_gaussian_is_declined(link):
     with pytest.raises(ValueError, match=r"no site is Gaussian|not Gaussian .* 7 coordinates"):
         collapsed(hierarchy, "first", "tau", link=link, y=np.ones(6))
+
+
+def test_an_unknown_knot_is_declined():
+    def stick(x, y):
+        bend = jax.nn.relu(x - sample("knot", dist.Uniform(0, 10)))
+        sample("y", dist.Normal(deterministic("mean", sample("slope", dist.Normal()) * bend)), obs=y)
+
+    with pytest.raises(ValueError, match="kinks or jumps"):
+        collapsed(stick, "mean", "knot", x=np.arange(10.0), y=np.arange(10.0))
+
+
+def local_level(y):
+    step, noise = sample("step", dist.HalfCauchy(1)), sample("noise", dist.HalfCauchy(1))
+    level = sample("level", dist.GaussianRandomWalk(step, len(y)))
+    sample("y", dist.Normal(level, noise), obs=y)
+    sample("again", dist.Normal(level[-1], noise))
+
+
+def test_ridges_that_bend_towards_no_noise_or_no_steps():
+    """Against a Kalman filter on a dense grid."""
+    step, noise = np.meshgrid(*[np.geomspace(1e-6, 20, 500)] * 2, indexing="ij")
+    served = 0
+    for seed in range(40):
+        random = np.random.default_rng(seed)
+        y = np.cumsum(random.normal(0, 0.5, 30)) + random.normal(0, 0.7, 30)
+        logs, mean, variance = np.log(step * noise / (1 + step**2) / (1 + noise**2)), 0, 0
+        for value in y:
+            whole = (variance := variance + step**2) + noise**2
+            logs -= (np.log(whole) + (value - mean) ** 2 / whole) / 2
+            mean, variance = mean + variance / whole * (value - mean), variance * noise**2 / whole
+        weights = special.softmax(logs)
+        moved = mean - np.sum(weights * mean)
+        explained = np.sum(weights * (moved**2 + variance))
+        expected = [np.sum((weights * moved).sum(1) ** 2 / (weights.sum(1) + 1e-300)), explained]
+        with suppress(DeclinedError):
+            d, served = jppv.decompose(collapsed(local_level, "again", ("step", "level"), y=y)), served + 1
+
+            def members(d):
+                return np.stack([d.term("step"), d.explained(), d.total])
+
+            truth = [*expected, explained + np.sum(weights * noise**2)]
+            assert_within_errors(members(d), d.stderr(members), truth, 2)
+    assert served >= 36
 
 
 def wave(t, y):

@@ -72,6 +72,8 @@ class Collapsed(Engine):
         if (dimension := sum(site.size for site in collapse.rest)) > max(NODES):
             names = ", ".join(repr(site.name) for site in collapse.rest)
             return f"the sites that are not Gaussian ({names}) have {dimension} coordinates, of at most {max(NODES)}"
+        if not collapse.smooth:
+            return "it has kinks or jumps in the sites that are not Gaussian, which a grid cannot follow"
         for site in (site for subset in program.lattice.subsets for site in program.held(subset)):
             if site.name not in collapse.linear and not (site in collapse.rest and site.anchored):
                 return f"the variable {site.name!r} is no coordinate of its own, so it cannot be held fixed"
@@ -87,8 +89,8 @@ class Collapsed(Engine):
             if not error <= problem.tolerance:
                 points.check(index)
                 raise DeclinedError(
-                    f"{points.where(index)}The quadrature did not reach `tolerance`. The posterior may be improper or "
-                    'have several modes, or the predictive variance may be infinite. Use method="auto" to sample.'
+                    f"{points.where(index)}The quadrature did not reach `tolerance`. The grid may be too coarse for "
+                    'the posterior, or the predictive variance may be infinite. Use method="auto" to sample.'
                 )
             found.append(solution)
             report(f"{len(found):,} of {points.count:,} points")
@@ -110,7 +112,7 @@ def _refined(problem: Problem, target: Target) -> tuple[Solution, float]:
 
     goal, rounds = problem.tolerance / 10, _FIXED_ROUNDS if problem.wrt else 1
     solution, (error, of_grid) = attempt(rounds, fine := False)
-    if not of_grid <= problem.tolerance / 2 and _work(target, True) <= _MOST_WORK:
+    if of_grid > problem.tolerance / 2 and _work(target, True) <= _MOST_WORK:
         solution, (error, of_grid) = attempt(rounds, fine := True)
     # A few more rounds buy a tenth of the tolerance where they can. Many are spent only to come within it.
     while error > 2 * max(goal, of_grid) or (error > 0.9 * problem.tolerance > 1.1 * of_grid):

@@ -27,6 +27,7 @@ _ANY = 3  # the degree of what may be no quadratic
 _LINEAR = """add add_any broadcast_in_dim concatenate copy cumsum dynamic_slice dynamic_update_slice gather neg pad
     reduce_sum reduce_window_sum reshape rev scatter scatter-add select_n slice split squeeze stack sub tile transpose
     unstack"""
+_KINKS = "abs ceil clamp floor ge gt le lt max min rem round sign"
 _PRODUCTS = ("mul", "dot_general", "conv_general_dilated")
 
 
@@ -38,6 +39,7 @@ class Collapse(NamedTuple):
     linear: tuple[str, ...]  # those of the variables' sites that are affine in the Gaussian ones
     width: int  # of the largest site
     factorises: bool  # whether the model does
+    smooth: bool  # whether it is so in the other sites, but for what their own priors and transforms do
 
 
 class Conditional(NamedTuple):
@@ -91,6 +93,14 @@ def _rule(eqn: Any, operands: list[dataflow.Sources]) -> dataflow.Sources:
     return frozenset(range(min(_degree(eqn, degrees), _ANY) if any(degrees) else 0))
 
 
+def _kinks(eqn: Any, operands: list[dataflow.Sources]) -> dataflow.Sources:
+    """Marks what has one for each of many rows, as a broken stick has in its knot."""
+    found = frozenset().union(*operands)
+    return (
+        found | {"kink"} if found and eqn.primitive.name in _KINKS.split() and eqn.outvars[0].aval.size > 4 else found
+    )
+
+
 @lru_cache(maxsize=64)
 def _collapse(program: Program, structure: Any, shapes: tuple[Any, ...], x64: bool) -> Collapse:
     sites = program.continuous()
@@ -112,12 +122,14 @@ def _collapse(program: Program, structure: Any, shapes: tuple[Any, ...], x64: bo
         found = degrees(chosen | {site.name})
         if found.log_density <= 2 and max(found.mean, *found.values.values()) <= 1 and not any(found[2:4]):
             chosen.add(site.name)
+    rest = [frozenset([] if site.name in chosen else [site.name]) for site in sites]
     return Collapse(
         tuple(site for site in sites if site.name in chosen),
         tuple(site for site in sites if site.name not in chosen),
         tuple(name for name, degree in degrees(chosen).values.items() if degree),
         max(prod(site.whole) for site in program.sites if site.name in program.needed),
         uses(closed.jaxpr, LAPACK),
+        not any("kink" in found for found in dataflow.sources(closed.jaxpr, rest, rule=_kinks)[0]),
     )
 
 
