@@ -12,7 +12,7 @@ from numpyro.contrib.control_flow import cond, scan
 from scipy import stats
 
 import jppv
-from jppv.posteriors._numpyro import dataflow, density
+from jppv.posteriors._numpyro import dataflow, visitor
 from tests.sampled import assert_estimates, assert_within_errors, solve
 
 DATA, ROUGH = np.array([0.3, -0.5, 1.2, 0.8]), {"tolerance": 0.03}
@@ -104,7 +104,7 @@ def test_a_log_density_that_differs_from_numpyros_is_caught(monkeypatch):
         with handlers.scale(scale=3.0):
             sample("y_new", dist.Normal(location(), 1.25))
 
-    monkeypatch.setattr(density, "as_written", lambda site, message: message["fn"].log_prob(message["value"]))
+    monkeypatch.setattr(visitor, "as_written", lambda site, message: message["fn"].log_prob(message["value"]))
     with pytest.raises(ValueError, match="jppv and NumPyro's `log_density` disagree on the site 'mu'"):
         solve(weighted, "y_new", "mu")
 

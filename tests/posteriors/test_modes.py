@@ -10,6 +10,8 @@ from numpyro import sample
 import jppv
 from tests.sampled import assert_within_errors, solve
 
+METHODS = ("resampling", "collapsed")
+
 
 def two_widths(tilt):
     """a is near -2 or 2, with the log odds `tilt`. At 2 thirty other coordinates are wide, so the density is low."""
@@ -24,14 +26,16 @@ def two_widths(tilt):
 
 @pytest.mark.parametrize("tilt", [0.0, 60.0, -60.0])
 def test_a_mode_is_left_out_only_for_its_mass(tilt):
-    def run():
-        return solve(two_widths, "y_new", "a", options={"tolerance": 0.03}, tilt=tilt)
+    def run(method):
+        return solve(two_widths, "y_new", "a", options={"tolerance": 0.03, "method": method}, tilt=tilt)
 
     if tilt:
-        assert run().mean == pytest.approx(2 * np.sign(tilt), abs=0.02)
+        assert [run(method).mean for method in METHODS] == pytest.approx([2 * np.sign(tilt)] * 2, abs=0.02)
     else:
         with pytest.raises(ValueError, match="more draws bring them no closer"):
-            run()
+            run("resampling")
+        with pytest.raises(ValueError, match="did not reach `tolerance`"):
+            run("collapsed")
 
 
 def test_a_sweep_in_which_another_mode_takes_over():
@@ -41,7 +45,9 @@ def test_a_sweep_in_which_another_mode_takes_over():
         numpyro.factor("peaks", jnp.logaddexp(-8 * mu**2, 40 - 8 * (mu - 30) ** 2))
         sample("y_new", dist.Normal(mu + 0.1 * sample("b", dist.Normal().expand([4])).sum(), 1))
 
-    swept = jppv.from_numpyro(model, predict="y_new", variables="mu", inputs={"spread": 1.0}, tolerance=0.03)
+    options = dict(predict="y_new", variables="mu", inputs={"spread": 1.0}, tolerance=0.03)
+    swept, integrated = (jppv.from_numpyro(model, **options, method=method) for method in METHODS)
+    np.testing.assert_allclose(jppv.sweep(integrated, {"spread": [0.5, 30]})["predictive_mean"], [0, 30], atol=0.01)
     assert abs(jppv.sweep(swept, {"spread": [0.5, 1, 2]})["predictive_mean"]).max() < 0.02
     with pytest.raises(ValueError, match=r"At spread = 30: New chains find .* the fit at spread = 1 never visited"):
         jppv.sweep(swept, {"spread": [0.5, 30, 1, 2]})
@@ -65,5 +71,6 @@ def test_a_long_random_walk_with_unknown_spreads():
         mean, variance = mean + variance / total * (value - mean), variance * noise**2 / total + step**2
     weights = np.exp(log - log.max())
     total = np.average(variance + noise**2 + (mean - np.average(mean, weights=weights)) ** 2, weights=weights)
-    d = solve(model, "y_new", "level", options={"tolerance": 0.03}, y=y)
-    assert_within_errors(d.total, d.stderr(lambda d: d.total), total)
+    for method in METHODS:
+        d = solve(model, "y_new", "level", options={"tolerance": 0.03, "method": method}, y=y)
+        assert_within_errors(d.total, d.stderr(lambda d: d.total), total)

@@ -22,7 +22,7 @@ from .points import Points
 from .solution import Solution, Values
 
 _METHOD = "Gaussian algebra, with quadrature over the rest"
-_STARTS = 8
+_STARTS = {0: 1, 1: 24, 2: 12, 3: 8, 4: 8}  # by the number of coordinates that are not Gaussian
 _FIXED_ROUNDS = 16  # of the sampled parts, under a transform
 # Past these, sampling is the better way.
 _MOST_WORK = 2**36  # operations at one point
@@ -49,7 +49,7 @@ def _work(target: Target, fine: bool) -> float:
     size, dimension = (sum(site.size for site in sites) for sites in collapse[:2])
     nodes, known = NODES[dimension][fine] ** dimension, [len(subset.elements) for subset in _subsets(target, collapse)]
     stored = nodes * (3 * predictions + sum(count * (2 * count + predictions) for count in known))
-    searched = _STARTS * 8 * (dimension + 1) * (dimension + 2) * bool(dimension)
+    searched = _STARTS[dimension] * 8 * (dimension + 1) * (dimension + 2) + nodes  # about
     each = size * (size**2 * (1 + collapse.factorises) + 40 * collapse.width)
     return (nodes + searched) * each if max(stored, size * collapse.width) <= _MOST_STORED else np.inf
 
@@ -133,7 +133,8 @@ def _starts(target: Target, collapse: Collapse) -> tuple[Array, Array]:
         return join([own[site.name] for site in collapse.rest]), trace.data
 
     # Every coordinate takes each of the values once.
-    values = np.random.default_rng(0).permuted(np.tile(np.linspace(-2.5, 2.5, _STARTS), (size, 1)), axis=1)
+    values = np.linspace(-2.5, 2.5, _STARTS[sum(site.size for site in collapse.rest)])
+    values = np.random.default_rng(0).permuted(np.tile(values, (size, 1)), axis=1)
     starts, data = jax.lax.map(start, jnp.asarray(values.T))
     return starts, data[0]
 
