@@ -24,6 +24,9 @@ CONFIGS = Path(__file__).parents[2] / "configs"
 Y = np.array([1.1, 3.9, 2.2, 2.6, 1.4, 3.8])
 
 
+SAMPLED = {"method": "resampling"}
+
+
 def model_of(fn, variables, predict="y_new", options=(), **inputs):
     return jppv.from_numpyro(fn, predict=predict, variables=variables, inputs=inputs, **dict(options))
 
@@ -188,7 +191,9 @@ def test_failures_are_raised_and_a_given_run_is_used():
     with pytest.raises(ValueError, match="infinite"):
         jppv.decompose(model_of(located, ("a", "b"), **good | {"df": 1.0}))
     with pytest.raises(ValueError, match="have not mixed: R-hat"):
-        jppv.decompose(model_of(located, ("a", "b"), **good | {"gap": 20.0}))
+        jppv.decompose(model_of(located, ("a", "b"), options=SAMPLED, **good | {"gap": 20.0}))
+    both = jppv.decompose(model_of(located, ("a", "b"), **good | {"gap": 20.0}))  # which a grid can weigh
+    assert both.term("a") == pytest.approx(20**2 + 1, rel=0.005)
 
     random = np.random.default_rng(0)
     draws = {"a": random.normal(size=(3, 500)), "b": good["y"] / 2 + random.normal(size=(3, 500, 4)) / 2**0.5}
@@ -210,7 +215,9 @@ def wide(y, prior_sd):
 
 def test_sampled_members_are_weighed_by_their_evidence_with_its_error():
     y, spreads = np.array([3.0, 0, 1, -1, 0.5]), np.array([0.5, 1, 3])
-    average = jppv.ModelAverage([model_of(wide, "theta", y=y, prior_sd=sd) for sd in spreads], "spread")
+    average = jppv.ModelAverage(
+        [model_of(wide, "theta", options=SAMPLED, y=y, prior_sd=sd) for sd in spreads], "spread"
+    )
     evidence = stats.norm.pdf(y, 0, np.hypot(spreads, 1)[:, None]).prod(axis=1)
     members = [models.Normal(prior_mean=0, prior_sd=sd, noise_sd=1, n=1, ybar=3) for sd in spreads]
     d = jppv.decompose(average)
