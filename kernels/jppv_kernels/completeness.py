@@ -21,6 +21,7 @@ _MOST = 512  # coordinates, past which nothing can be shown
 _CUBIC = 20  # and up to which products of three are tried
 _PARTS = 16
 _REST = 12  # the allowance, as a multiple of what is found: higher powers hold the rest
+_GROSS = 0.1  # an allowance, as a share of the target's variance
 _SPAN = 0.6  # the greatest allowance, as a share of what a fit leaves, so that two errors span it
 
 
@@ -92,8 +93,8 @@ def allowances(
             weighted = residuals.swapaxes(0, 1)[tried] * weights[None, None]
             own = each(lambda x: _found(elements[x[0]], x[1]), (padded, weighted))[np.cumsum(among) - 1].T
             seen = xp.where(among[None, None], own + misfit[None], seen)
-    # Once any fit is shown to be incomplete, weaker evidence will do for the others.
-    found = found + _REST * xp.where((seen[0] > 0).any(axis=1, keepdims=True), seen[1], seen[0])
+    # Once any fit is shown to be far from complete, weaker evidence will do for the others.
+    found = found + _REST * xp.where((_REST * seen[0] > _GROSS).any(axis=1, keepdims=True), seen[1], seen[0])
     # v(S) is at most that of a superset.
     masks = np.array(subsets)
     within = (masks[:, None] & ~masks[None] == 0) & (masks[:, None] != masks[None])

@@ -115,6 +115,10 @@ class Dictionary(NamedTuple):
 
     def fitted(self, coefficients: Float[Any, "FOLDS fits columns"]) -> Float[Any, "fits draws"]:
         """At each fold's draws, by that fold's coefficients."""
+        if self.factors is None:
+            whole = np.empty((coefficients.shape[1], FOLDS, self.stored.shape[-1]), coefficients.dtype)
+            np.matmul(coefficients, self.stored[:, 0], out=whole.swapaxes(0, 1))
+            return whole.reshape(len(whole), -1)
         found = each(lambda x: each(lambda piece: matmul(x[0], self._columns(piece)), x[1]), (coefficients, self[:2]))
         return namespace(found).moveaxis(found, 2, 0).reshape(found.shape[2], -1)
 

@@ -44,9 +44,15 @@ def scalar_terms(
     k = len(covariance) - 1
 
     def lanes(unroll: bool, matrix: Array) -> Any:
+        def doubt() -> Array:
+            _, explained, leverage, *_ = together(_terms(entries, negligible(matrix.dtype, k)))
+            return 4 * slack**2 * leverage > most * explained
+
         entries = apart(matrix) if unroll else _symmetric(matrix)
-        residual, explained, leverage, terms = together(_terms(entries, negligible(matrix.dtype, k)))
-        doubtful = 4 * slack**2 * leverage > most * explained
+        residual, _, _, determinant, terms = together(_terms(entries, negligible(matrix.dtype, k)))
+        # No leverage is great unless the correlations' determinant is small, so a CPU seldom has to work it out.
+        clear = determinant > 400 * slack**2 / most
+        doubtful = doubt() if unroll else jax.lax.cond(clear.all(), lambda: ~clear, doubt)
         return is_covariance(matrix, slack) & ~doubtful, matrix[-1, -1], residual, terms
 
     return batch_last(partial(lanes, False), unrolled=partial(lanes, True) if k <= _MOST_UNROLLED else None)(covariance)
@@ -92,12 +98,13 @@ def _greatest(values: Array) -> Array:
     return values[0]
 
 
-def _terms(covariance: Float[Any, "k+1 k+1 lanes"], rounding: float) -> tuple[Array, Array, Array, tuple[Array, ...]]:
-    """The residual, the explained variance, Y's greatest leverage, and the terms."""
+def _terms(covariance: Float[Any, "k+1 k+1 lanes"], rounding: float) -> tuple[Any, ...]:
+    """The residual, the explained variance, Y's greatest leverage, the correlations' determinant, and the terms."""
     k, lanes, xp = len(covariance) - 1, covariance.shape[-1], namespace(covariance)
     diagonal = xp.stack([covariance[i, i] for i in range(k)])[:, None]
     floors, leverage = rounding * diagonal, xp.concatenate([diagonal, 0 * diagonal[:1]])
     core, explained = covariance[:k, :, None], 0 * covariance[k, k]
+    determinant = 1 + explained
     halves: list[tuple[Array, Array]] = []
     variances = rows = covariance  # no variable is passed yet
     for step in range(k):
@@ -105,7 +112,7 @@ def _terms(covariance: Float[Any, "k+1 k+1 lanes"], rounding: float) -> tuple[Ar
         inverse = _over(1, pivot[0], floors[step])
         gains = pivot[1:] * inverse[None]
         own = pivot[-1] * gains[-1]
-        explained = explained + own[-1]
+        explained, determinant = explained + own[-1], determinant * _over(abs(pivot[0, -1]), diagonal[step, 0], 0)
         raised = leverage[1:] + (pivot[1:] * _inverse_size(pivot[0], floors[step])[None]) ** 2 * leverage[:1]
         leverage = xp.concatenate([leverage[1:], raised], axis=-2)
         if step == 0:
@@ -118,4 +125,4 @@ def _terms(covariance: Float[Any, "k+1 k+1 lanes"], rounding: float) -> tuple[Ar
         core = xp.concatenate([core[1:, 1:], core[1:, 1:] - gains[:-1, None] * pivot[None, 1:]], axis=-2)
     earlier = (rows[0] * _over(rows[0], variances, floors[:-1]) for variances, rows in halves)
     terms = tuple(part.reshape(-1, lanes) for part in (*earlier, own))
-    return _non_negative(covariance[k, k] - explained), explained, _greatest(raised[0]), terms
+    return _non_negative(covariance[k, k] - explained), explained, _greatest(raised[0]), determinant, terms

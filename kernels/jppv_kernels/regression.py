@@ -95,8 +95,8 @@ class Regression:
         self._keeps = self.xp is np and self.shared is not None and len(subsets) <= _KEPT
         self._factors: dict[Any, tuple[Any, Any]] = {}
 
-    def fit(self, means: Float[Any, "targets BLOCKS n"]) -> Fit:
-        """Regress each of these."""
+    def fit(self, means: Float[Any, "targets BLOCKS n"], keep: Any) -> Fit:
+        """Regress each of these. Residuals are kept at the places `keep` in each block."""
         xp, y = self.xp, basis.standardise(means.reshape(len(means), -1))
         if self.shared is not None:
             found = self._every_subset(self.shared, y)
@@ -108,7 +108,8 @@ class Regression:
             missed = completeness.allowances(held(self.elements.variables), self.subsets, *left)
             found = found._replace(bias=xp.maximum(found.bias, missed))
         variance = held(xp.var(means - means[:, :1, :1], axis=(1, 2)))
-        residuals = found.residuals.reshape(*found.bias.shape, BLOCKS, -1) * xp.sqrt(variance)[:, None, None, None]
+        residuals = found.residuals.reshape(*found.bias.shape, BLOCKS, -1)[..., keep]
+        residuals = residuals * xp.sqrt(variance)[:, None, None, None]
         return Fit(*(x * variance[(..., *[None] * (x.ndim - 1))] for x in found[:-1]), residuals)  # type: ignore[call-arg]
 
     def _every_subset(self, dictionary: Dictionary, y: Any) -> Fit:

@@ -27,7 +27,7 @@ _FIXED_ROUNDS = 16  # of the sampled parts, under a transform
 # Past these, sampling is the better way.
 _MOST_WORK = 2**36  # operations at one point
 _MOST_SWEPT = 2**39  # and over a sweep
-_MOST_STORED = 2**25  # numbers
+_MOST_STORED = 2**26  # numbers
 _MOST_ROUNDS = 400
 
 

@@ -86,7 +86,7 @@ def summarise(
     weights: Any,
     *,
     rich: bool = True,
-    keep: Any = None,
+    keep: Any = slice(0),
     own: Mapping[int, Any] | None = None,
 ) -> tuple[Any, Fit]:
     """The summaries by regression, with no allowance for bias, and the fits. Every series is in blocks.
@@ -100,13 +100,13 @@ def summarise(
         chosen = dict(zip(own, picks))
         elements = [x[chosen[i]] if i in chosen else x for i, x in enumerate(variables)]
         if subsets:
-            fit = (shared or Regression(elements, weights, subsets, rich)).fit(means)
+            fit = (shared or Regression(elements, weights, subsets, rich)).fit(means, keep)
         else:
-            shapes = [(1 + DEVIATIONS,), (), (), (1 + DEVIATIONS,), weights.shape]
+            shapes = [(1 + DEVIATIONS,), (), (), (1 + DEVIATIONS,), weights[:, keep].shape]
             fit = Fit(*(xp.zeros((len(means), 0, *shape), means.dtype) for shape in shapes))
         centre, spread = mean_and_variance(weights, means)
         rows = xp.stack([centre, spread], axis=1), spread[:, None] - fit.unexplained
-        return *rows, fit._replace(residuals=None if keep is None else fit.residuals[..., keep])
+        return *rows, fit
 
     with _in_numpy(1 if weights.size < _MANY_DRAWS else None) if xp is np else nullcontext():
         shared = Regression(variables, weights, subsets, rich) if subsets and not own else None
