@@ -112,17 +112,19 @@ def _grid(placed: Placement, count: int) -> tuple[Array, Array, Array]:
     return nodes, volumes, placed.found & (spacing < 1.6 * placed.widths).all()
 
 
-def _checks(index: np.ndarray) -> np.ndarray:
+def _checks(index: np.ndarray, smooth: bool) -> np.ndarray:
     """Rows whose products with the terms of a sum estimate its error.
 
     Signs that alternate give the gap to a rule with half the nodes, and at a kink, where convergence is slowest, the
     error is a third of that. Waves that are a little longer show the same in both phases, which no chance can hide.
+    With no kink the error is about the gap's square, which is relied on in part where nodes are too costly to spare.
     The last row stands for what lies beyond the rim, where a tail may be long.
     """
     patterns = np.array(list(product((0, 1), repeat=index.shape[1]))[1:], int).reshape(-1, index.shape[1] or 1)
     signs, waves = (-1.0) ** (patterns[:, : index.shape[1]] @ index.T), np.exp(0.92j * pi * index.T)
     rim = ((index == 0) | (index == index.max(initial=0))).any(axis=1)
-    return np.vstack([signs / 3, waves.real / 2, waves.imag / 2, 10 * rim])
+    gaps = np.vstack([signs / 3, waves.real / 2, waves.imag / 2])
+    return np.vstack([gaps / (5 if smooth and index.shape[1] > 2 else 1), 10 * rim])
 
 
 def _spread_evenly(key: Array, count: int, size: int, dtype: Any) -> Float[Array, "count size"]:
@@ -200,6 +202,8 @@ def integrate(
     lanes: int,
     fine: bool,
     rounds: Any,
+    *,
+    smooth: bool,
 ) -> Integrals:
     """For `size` Gaussian coordinates. About `lanes` nodes are taken at a time. Derivatives hold the grid fixed.
 
@@ -225,7 +229,7 @@ def integrate(
         sound, rest = jnp.isfinite(peak), jax.tree.map(lambda x: x[None], rest)
     means, spreads, noises, known = rest
     weights = density * volumes / (mass := jnp.sum(density * volumes))
-    checks = jnp.asarray(_checks(index), dtype) * weights[None] * bool(dimension)
+    checks = jnp.asarray(_checks(index, smooth), dtype) * weights[None] * bool(dimension)
 
     def mean_of(values: Array) -> tuple[Estimate, Array]:
         """With the grid's error apart."""

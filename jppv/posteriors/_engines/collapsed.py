@@ -72,7 +72,7 @@ class Collapsed(Engine):
         if (dimension := sum(site.size for site in collapse.rest)) > max(NODES):
             names = ", ".join(repr(site.name) for site in collapse.rest)
             return f"the sites that are not Gaussian ({names}) have {dimension} coordinates, of at most {max(NODES)}"
-        if not collapse.smooth:
+        if "many" in collapse.kinks:
             return "it has kinks or jumps in the sites that are not Gaussian, which a grid cannot follow"
         for site in (site for subset in program.lattice.subsets for site in program.held(subset)):
             if site.name not in collapse.linear and not (site in collapse.rest and site.anchored):
@@ -145,9 +145,8 @@ def _solve(target: Target, key: Array, rounds: Any, evidence: bool, fine: bool) 
     size, (starts, data) = sum(site.size for site in collapse.gaussian), _starts(stop_gradient(target), collapse)
     # Batches of factorisations can wait on each other for ever, as `cholesky` explains.
     lanes = 1 if collapse.factorises else max(2**15 // (size * max(collapse.width, size)), 1)
-    found = integrate(
-        partial(collapsed, target, collapse), size, starts, _subsets(target, collapse), key, lanes, fine, rounds
-    )
+    model, subsets = partial(collapsed, target, collapse), _subsets(target, collapse)
+    found = integrate(model, size, starts, subsets, key, lanes, fine, rounds, smooth=not collapse.kinks)
     summaries = jax.vmap(lattice.with_bias)(found.rows, found.bias)
     rows = stop_gradient(jnp.stack([summaries, summaries.at[..., 1 : 1 + BLOCKS].set(0)]))
     error = jnp.maximum(jax.vmap(jax.vmap(lattice.error))(rows), found.error).max(axis=1, initial=0)

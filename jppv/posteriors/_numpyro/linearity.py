@@ -27,7 +27,8 @@ _ANY = 3  # the degree of what may be no quadratic
 _LINEAR = """add add_any broadcast_in_dim concatenate copy cumsum dynamic_slice dynamic_update_slice gather neg pad
     reduce_sum reduce_window_sum reshape rev scatter scatter-add select_n slice split squeeze stack sub tile transpose
     unstack"""
-_KINKS = "abs ceil clamp floor ge gt le lt max min rem round sign"
+_KINKS = "abs ceil clamp floor max min rem round sign"
+_COMPARISONS = ("ge", "gt", "le", "lt")  # which NumPyro makes of each site, with the bounds of its support
 _PRODUCTS = ("mul", "dot_general", "conv_general_dilated")
 
 
@@ -39,7 +40,7 @@ class Collapse(NamedTuple):
     linear: tuple[str, ...]  # those of the variables' sites that are affine in the Gaussian ones
     width: int  # of the largest site
     factorises: bool  # whether the model does
-    smooth: bool  # whether it is so in the other sites, but for what their own priors and transforms do
+    kinks: frozenset[Any]  # "some", if it has any in the other sites; and "many", if it has one for each of many rows
 
 
 class Conditional(NamedTuple):
@@ -94,11 +95,10 @@ def _rule(eqn: Any, operands: list[dataflow.Sources]) -> dataflow.Sources:
 
 
 def _kinks(eqn: Any, operands: list[dataflow.Sources]) -> dataflow.Sources:
-    """Marks what has one for each of many rows, as a broken stick has in its knot."""
-    found = frozenset().union(*operands)
-    return (
-        found | {"kink"} if found and eqn.primitive.name in _KINKS.split() and eqn.outvars[0].aval.size > 4 else found
-    )
+    found, name = frozenset().union(*operands), eqn.primitive.name
+    if found and (name in _KINKS.split() or name in _COMPARISONS) and eqn.outvars[0].aval.size > 4:
+        return found | {"some", "many"}
+    return found | {"some"} if found and name in _KINKS.split() else found
 
 
 @lru_cache(maxsize=64)
@@ -122,14 +122,14 @@ def _collapse(program: Program, structure: Any, shapes: tuple[Any, ...], x64: bo
         found = degrees(chosen | {site.name})
         if found.log_density <= 2 and max(found.mean, *found.values.values()) <= 1 and not any(found[2:4]):
             chosen.add(site.name)
-    rest = [frozenset([] if site.name in chosen else [site.name]) for site in sites]
+    rest = [frozenset([] if site.name in chosen else [None]) for site in sites]
     return Collapse(
         tuple(site for site in sites if site.name in chosen),
         tuple(site for site in sites if site.name not in chosen),
         tuple(name for name, degree in degrees(chosen).values.items() if degree),
         max(prod(site.whole) for site in program.sites if site.name in program.needed),
         uses(closed.jaxpr, LAPACK),
-        not any("kink" in found for found in dataflow.sources(closed.jaxpr, rest, rule=_kinks)[0]),
+        frozenset[Any]().union(*dataflow.sources(closed.jaxpr, rest, rule=_kinks)[0]) - {None},
     )
 
 
