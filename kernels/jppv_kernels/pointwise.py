@@ -19,7 +19,7 @@ Shape = tuple[int, ...]
 # Numbers in a tile's largest intermediate array. On a CPU the intermediates should stay in the L2 cache; elsewhere
 # they need only fit in memory, of which each number gets this many bytes.
 _CPU_TILE = 2**14
-_BYTES_PER_NUMBER = 256
+_BYTES_PER_NUMBER = 1024
 LAPACK = {"cholesky", "eig", "eigh", "geqrf", "householder_product", "lu", "qr", "schur", "svd", "triangular_solve"}
 _MAPPED = -1  # marks what depends on a mapped array, even one with no axis
 LANES = 32  # fewer points than this leave a CPU's vector units idle

@@ -21,7 +21,7 @@ from tests.sampled import semi_conjugate
 
 @pytest.fixture(autouse=True)
 def as_on_an_accelerator():
-    with assumed(Target(accelerator=True, memory=2**18)):
+    with assumed(Target(accelerator=True, memory=2**20)):
         yield
 
 
