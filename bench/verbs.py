@@ -63,7 +63,7 @@ def _cells(path: Path) -> Iterator[str]:
     yield _both(partial(jppv.sweep, model, {name: axis(large)}), large) if exact else ""
     yield _both(_jitted(lambda x: jppv.over_grid(model, {name: x}), axis(large)), large) if exact else ""
     yield _both(partial(jppv.sensitivity, model, name)) if name else ""
-    yield _both(partial(jppv.minimize, model, jppv.Decomposition.explained, {name: tuple(axis(2))})) if grid else ""
+    yield _both(partial(jppv.minimize, model, lambda d: d.explained().sum(), {name: tuple(axis(2))})) if grid else ""
     yield _both(partial(_least_n, model)) if exact and "n" in model.inputs() else ""
     for verb, applies in [("decompose", True), ("sensitivity", name), ("sweep", grid)]:
         run = partial(python, "-m", "jppv", verb, str(path), *["--out", f"{path}.nc"] * (verb == "sweep"))
