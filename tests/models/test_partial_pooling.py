@@ -218,8 +218,9 @@ def test_a_mixture_with_a_narrow_component(group):
     check(prior, twin, group=group)
 
 
-def test_series_must_agree_on_their_index():
+def test_series_are_matched_by_their_index():
     y, se = (pd.Series(SCHOOLS[name], list("abcdefgh")) for name in ("y", "se"))
-    assert_same(jppv.decompose(schools(y=y, se=se)), jppv.decompose(schools()))
+    for errors in (se, se[::-1]):
+        assert_same(jppv.decompose(schools(y=y, se=errors)), jppv.decompose(schools()))
     with pytest.raises(ValueError, match="disagree"):
-        schools(y=y, se=se[::-1])
+        schools(y=y, se=se.rename({"a": "z"}))
