@@ -28,6 +28,7 @@ from .estimate import BLOCKS, DEVIATIONS, Estimate
 from .guards import guarded
 from .lanes import add_up
 from .placement import Placement, grid, place
+from .pointwise import divisor
 from .ratios import average
 
 # By the dimension of H: the nodes on an axis, in the first rule and in the fine one.
@@ -101,7 +102,7 @@ def _node(model: Model, size: int, groups: Sequence[tuple[int, ...]], rest: Arra
 
 def _mapped(fn: Callable[[Array], Any], lanes: int, points: Array) -> Any:
     """In batches of one size, so that `fn` is compiled once."""
-    size = max(size for size in range(1, min(lanes, len(points)) + 1) if len(points) % size == 0)
+    size = divisor(len(points), lanes)
     return jax.lax.map(fn, points, batch_size=size if size > 1 else None)
 
 

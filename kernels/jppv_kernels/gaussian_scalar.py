@@ -44,15 +44,17 @@ def scalar_terms(
     k = len(covariance) - 1
 
     def lanes(unroll: bool, matrix: Array) -> Any:
-        def doubt() -> Array:
-            _, explained, leverage, *_ = together(_terms(entries, negligible(matrix.dtype, k)))
+        def run() -> Any:
+            return together(_terms(apart(matrix) if unroll else _symmetric(matrix), negligible(matrix.dtype, k)))
+
+        def doubt(found: Any) -> Array:
+            _, explained, leverage, *_ = found
             return 4 * slack**2 * leverage > most * explained
 
-        entries = apart(matrix) if unroll else _symmetric(matrix)
-        residual, _, _, determinant, terms = together(_terms(entries, negligible(matrix.dtype, k)))
+        residual, _, _, determinant, terms = found = run()
         # No leverage is great unless the correlations' determinant is small, so a CPU seldom has to work it out.
         clear = determinant > 400 * slack**2 / most
-        doubtful = doubt() if unroll else jax.lax.cond(clear.all(), lambda: ~clear, doubt)
+        doubtful = doubt(found) if unroll else jax.lax.cond(clear.all(), lambda: ~clear, lambda: doubt(run()))
         return is_covariance(matrix, slack) & ~doubtful, matrix[-1, -1], residual, terms
 
     return batch_last(partial(lanes, False), unrolled=partial(lanes, True) if k <= _MOST_UNROLLED else None)(covariance)

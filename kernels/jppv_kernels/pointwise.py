@@ -36,6 +36,11 @@ def box(shape: Shape, points: int) -> Shape:
     return tuple(reversed(block))
 
 
+def divisor(total: int, most: int) -> int:
+    """The greatest batch, up to `most`, that leaves no remainder to be compiled apart."""
+    return max(size for size in range(1, max(min(most, total), 1) + 1) if total % size == 0)
+
+
 def on_axes(axes: Axes, values: Sequence[Any]) -> tuple[Any, ...]:
     """Of one value for each axis of the grid, those for `axes`."""
     return tuple(values[axis] for axis in axes)

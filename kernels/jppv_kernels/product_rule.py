@@ -19,6 +19,7 @@ from jaxtyping import Float
 from .arrays import matmul
 from .guards import guarded
 from .modes import Modes
+from .pointwise import divisor
 from .ratios import average
 
 # By dimension: the nodes on an axis, and in standard deviations their reach and where their spacing starts to grow.
@@ -71,7 +72,7 @@ def integrate(at: Integrand, modes: Modes, subsets: Sequence[Sequence[int]], lan
             lost = (at_rim.sum(), jnp.sum(at_rim[:, None] * (moved**2 + abs(variance)), axis=0))
             return w.sum(), *sums, *lost, matmul(w, z), matmul(z.T * w[None], z)
 
-        lines = jax.lax.map(line, outer, batch_size=_divisor(len(outer), lanes // count))
+        lines = jax.lax.map(line, outer, batch_size=divisor(len(outer), lanes // count))
         mass = lines[0].sum()
         first, second, noise, rim_mass, rim_variance, z, zz = (x.sum(0) / mass for x in lines[1:])
         margins, moments, explained = lines[0], lines[1] - lines[0][:, None] * first[None], [second - first**2]
@@ -103,10 +104,6 @@ def integrate(at: Integrand, modes: Modes, subsets: Sequence[Sequence[int]], lan
     mass_error = jnp.where(_resolves(modes, *frame, nodes[0]), jnp.maximum(mass_error, relative.max() / 10), jnp.inf)
     rows = jnp.concatenate([shared.at[:, 0].add(base), each.mean(1).T[:, : len(subsets)]], axis=1)
     return Integrals(modes.peak + log_mass.mean(), rows, stop_gradient(error), stop_gradient(mass_error))
-
-
-def _divisor(total: int, most: int) -> int:
-    return max(size for size in range(1, max(min(most, total), 1) + 1) if total % size == 0)
 
 
 def _resolves(modes: Modes, centre: Array, covariance: Array, nodes: Array) -> Array:

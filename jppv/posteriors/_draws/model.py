@@ -148,9 +148,8 @@ class DrawsModel(KeywordModel):
             d = classes.decomposition(summary, "regression", measures)
             valid = (mixed.r_hat <= r_hat_limit(*self.layout)) & (row.tail_shapes <= INFINITE_TAIL).all()
             valid &= d.measures.get("pareto_k", 0) <= pareto_k_limit(prod(self.layout))
-            return d, valid & found.sound & (found.crowding <= _MOST_CROWDED) & jnp.isfinite(d.total) & jnp.isfinite(
-                d.parts[0]
-            ).all()
+            valid &= found.sound & (found.crowding <= _MOST_CROWDED)
+            return d, valid & jnp.isfinite(d.total) & jnp.isfinite(d.parts[0]).all()
 
         def for_each(x: Array) -> Array:
             return jnp.broadcast_to(x, (prod(self.shape), *x.shape[1:]))

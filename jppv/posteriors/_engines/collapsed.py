@@ -1,7 +1,6 @@
 """NumPyro models that are Gaussian given a few coordinates: those by quadrature, and the rest exactly."""
 
 from functools import partial
-from itertools import accumulate
 from math import prod
 from typing import Any
 
@@ -14,7 +13,7 @@ from jax.lax import stop_gradient
 from jppv._base import interrupts
 from jppv._base.progress import report
 from jppv._execute import jacobian
-from jppv.posteriors._numpyro import Collapse, Point, Target, collapse_of, collapsed, compiled, join, split
+from jppv.posteriors._numpyro import Collapse, Point, Target, collapse_of, collapsed, compiled, join, places, split
 from jppv_kernels.collapse import NODES, Subset, integrate
 from jppv_kernels.estimate import BLOCKS
 from .engine import DeclinedError, Engine, Problem
@@ -31,14 +30,10 @@ _MOST_STORED = 2**26  # numbers
 _MOST_ROUNDS = 400
 
 
-def _places(sizes: dict[str, int]) -> dict[str, range]:
-    return {name: range(end - size, end) for (name, size), end in zip(sizes.items(), accumulate(sizes.values()))}
-
-
 def _subsets(target: Target, collapse: Collapse) -> list[Subset]:
     program = target.program
-    axes = _places({site.name: site.size for site in collapse.rest})
-    elements = _places({name: prod(program.by_name[name].shape) for name in collapse.linear})
+    axes = places({site.name: site.size for site in collapse.rest})
+    elements = places({name: prod(program.by_name[name].shape) for name in collapse.linear})
     held = ([site.name for site in program.held(subset)] for subset in program.lattice.subsets)
     return [Subset(*(tuple(i for name in own for i in x.get(name, ())) for x in (axes, elements))) for own in held]
 
@@ -46,7 +41,7 @@ def _subsets(target: Target, collapse: Collapse) -> list[Subset]:
 def _work(target: Target, fine: bool) -> float:
     """About how many operations one point takes, or inf if it takes too much memory."""
     collapse, predictions = collapse_of(target), prod(target.program.predicted.whole)
-    size, dimension = (sum(site.size for site in sites) for sites in collapse[:2])
+    size, dimension = collapse.size, collapse.dimension
     nodes, known = NODES[dimension][fine] ** dimension, [len(subset.elements) for subset in _subsets(target, collapse)]
     stored = nodes * (3 * predictions + sum(count * (2 * count + predictions) for count in known))
     searched = _STARTS[dimension] * 8 * (dimension + 1) * (dimension + 2) + nodes  # about
@@ -69,7 +64,7 @@ class Collapsed(Engine):
         collapse = collapse_of(problem.target)
         if not collapse.gaussian:
             return "no site is Gaussian given the others and the data, with Y's mean and the variables linear in it"
-        if (dimension := sum(site.size for site in collapse.rest)) > max(NODES):
+        if (dimension := collapse.dimension) > max(NODES):
             names = ", ".join(repr(site.name) for site in collapse.rest)
             return f"the sites that are not Gaussian ({names}) have {dimension} coordinates, of at most {max(NODES)}"
         if "many" in collapse.kinks:
@@ -133,7 +128,7 @@ def _starts(target: Target, collapse: Collapse) -> tuple[Array, Array]:
         return join([own[site.name] for site in collapse.rest]), trace.data
 
     # Every coordinate takes each of the values once.
-    values = np.linspace(-2.5, 2.5, _STARTS[sum(site.size for site in collapse.rest)])
+    values = np.linspace(-2.5, 2.5, _STARTS[collapse.dimension])
     values = np.random.default_rng(0).permuted(np.tile(values, (size, 1)), axis=1)
     starts, data = jax.lax.map(start, jnp.asarray(values.T))
     return starts, data[0]
@@ -142,7 +137,7 @@ def _starts(target: Target, collapse: Collapse) -> tuple[Array, Array]:
 def _solve(target: Target, key: Array, rounds: Any, evidence: bool, fine: bool) -> tuple[Solution, Array]:
     """With the greatest error, as `tolerance` measures it; and the same without the sampled parts' noise."""
     collapse, lattice = collapse_of(target), target.program.lattice
-    size, (starts, data) = sum(site.size for site in collapse.gaussian), _starts(stop_gradient(target), collapse)
+    size, (starts, data) = collapse.size, _starts(stop_gradient(target), collapse)
     # Batches of factorisations can wait on each other for ever, as `cholesky` explains.
     lanes = 1 if collapse.factorises else max(2**15 // (size * max(collapse.width, size)), 1)
     model, subsets = partial(collapsed, target, collapse), _subsets(target, collapse)

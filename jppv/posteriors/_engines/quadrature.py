@@ -1,6 +1,5 @@
 """NumPyro models with few latent coordinates, by deterministic quadrature."""
 
-from itertools import accumulate
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jppv._execute import jacobian
-from jppv.posteriors._numpyro import Point, Role, Target, candidates, compiled
+from jppv.posteriors._numpyro import Point, Role, Target, candidates, compiled, places
 from jppv_kernels.modes import find_modes
 from jppv_kernels.product_rule import MAX_DIMENSION, integrate
 from jppv_kernels.ratios import average
@@ -84,9 +83,8 @@ def _at_point(
 def _solve(target: Target, evidence: bool, fine: bool = False) -> Solution:
     """Traceable, and differentiable to any order with the grids held fixed."""
     program, fixed = target.program, stop_gradient(target)
-    sites = program.continuous()
-    places = {site.name: range(end - site.size, end) for site, end in zip(sites, accumulate(s.size for s in sites))}
-    subsets = [[i for site in program.held(subset) for i in places[site.name]] for subset in program.lattice.subsets]
+    axes = places({site.name: site.size for site in program.continuous()})
+    subsets = [[i for site in program.held(subset) for i in axes[site.name]] for subset in program.lattice.subsets]
 
     def at(position: Array) -> tuple[Array, Array, Array]:
         trace = target.trace(Point(position, {}))

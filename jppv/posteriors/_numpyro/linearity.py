@@ -20,6 +20,7 @@ from jppv_kernels.pointwise import LAPACK, uses
 from . import dataflow
 from .density import Target
 from .program import Program, Site
+from .reading import abstract
 from .visitor import Point, join, split
 
 _ANY = 3  # the degree of what may be no quadratic
@@ -41,6 +42,16 @@ class Collapse(NamedTuple):
     width: int  # of the largest site
     factorises: bool  # whether the model does
     kinks: frozenset[Any]  # "some", if it has any in the other sites; and "many", if it has one for each of many rows
+
+    @property
+    def size(self) -> int:
+        """The number of Gaussian coordinates."""
+        return sum(site.size for site in self.gaussian)
+
+    @property
+    def dimension(self) -> int:
+        """The number of the others."""
+        return sum(site.size for site in self.rest)
 
 
 class Conditional(NamedTuple):
@@ -106,11 +117,11 @@ def _collapse(program: Program, structure: Any, shapes: tuple[Any, ...], x64: bo
     sites = program.continuous()
     coordinates = [jax.ShapeDtypeStruct(site.coordinates, jnp.result_type(float)) for site in sites]
 
-    def run(coordinates: list[Array], *fields: Any) -> Conditional:
-        return at_sites(Target(program, *fields), {site.name: x for site, x in zip(sites, coordinates)})
+    def run(coordinates: list[Array], fields: dict[str, Any]) -> Conditional:
+        return at_sites(Target(program, **fields), {site.name: x for site, x in zip(sites, coordinates)})
 
     with priors.lenient():
-        closed, like = jax.make_jaxpr(run, return_shape=True)(coordinates, *structure.unflatten(shapes))
+        closed, like = jax.make_jaxpr(run, return_shape=True)(coordinates, structure.unflatten(shapes))
 
     def degrees(chosen: set[str]) -> Any:
         found = dataflow.sources(closed.jaxpr, [frozenset(range(site.name in chosen)) for site in sites], rule=_rule)[0]
@@ -135,6 +146,5 @@ def _collapse(program: Program, structure: Any, shapes: tuple[Any, ...], x64: bo
 
 def collapse_of(target: Target) -> Collapse:
     """For a program whose latent sites are all continuous. The largest are the first to be tried as Gaussian."""
-    leaves, structure = jax.tree.flatten((target.inputs, target.n))
-    shapes = tuple(jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)) for x in leaves)
-    return _collapse(target.program, structure, shapes, jax.enable_x64.value)
+    shapes, structure = jax.tree.flatten(abstract({"inputs": target.inputs, "n": target.n}))
+    return _collapse(target.program, structure, tuple(shapes), jax.enable_x64.value)

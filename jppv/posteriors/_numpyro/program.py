@@ -1,9 +1,10 @@
 """A NumPyro model's sites, and what depends on what. It holds for any inputs of the same shapes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
+from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
 
@@ -97,6 +98,11 @@ class Site:
     def size(self) -> int:
         """The number of its coordinates."""
         return prod(self.coordinates)
+
+
+def places(sizes: Mapping[str, int]) -> dict[str, range]:
+    """Where each of some sites lies in a vector that joins them."""
+    return {name: range(end - size, end) for (name, size), end in zip(sizes.items(), accumulate(sizes.values()))}
 
 
 @dataclass(frozen=True)
